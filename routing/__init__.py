@@ -1,0 +1,1 @@
+"""Columnar data, the way from an entity to its shard, and the stream clock. Nothing here does I/O."""

@@ -1,0 +1,43 @@
+"""An entry of the journal: one step of every shard."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from routing.clock import ClockState
+from routing.horizons import Floors, TimeRules
+from routing.records import Batch
+
+
+@dataclass
+class Progress:
+    """How far the router has got."""
+
+    #: The number of the last entry, which is also the `rev` of the rows that it changed.
+    entry: int
+    #: How many records have been read. A record's place in this count is its *arrival*.
+    arrivals: int
+    clock: ClockState
+    floors: Floors
+    #: For each partition, what its source needs to read on from here.
+    positions: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A shard's state and output depend on its entries alone: all that it may know of the world is here."""
+
+    batch: Batch
+    now: int
+    rules: TimeRules
+    floors_before: Floors
+    after: Progress
+    #: Whether every entity is held against its horizon after this batch, and not only those in it.
+    sweep: bool
+
+    @property
+    def number(self) -> int:
+        return self.after.entry
+
+    @property
+    def first_arrival(self) -> int:
+        return self.after.arrivals - len(self.batch)

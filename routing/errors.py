@@ -1,0 +1,16 @@
+"""Errors that end a command with a message and no traceback, named by what the user must look at."""
+
+
+class TarryError(Exception): ...
+
+
+class SettingsError(TarryError):
+    """The settings are wrong, or do not fit the stored state."""
+
+
+class InputError(TarryError):
+    """An input cannot be read at all. A bad record is no error: it goes to `rejected`."""
+
+
+class StateError(TarryError):
+    """The state folder, or a sink that goes with it, cannot be trusted or used."""

@@ -1,0 +1,60 @@
+"""From the stream clock to an entity's horizon, and from the shards' watermarks to the global horizon.
+
+Whatever happens to the clock or the settings, none of these moves back.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from routing.kernel import helper
+from routing.text import NULL
+from routing.times import BEGINNING, NEVER
+
+
+class TimeRules(NamedTuple):
+    """The settings that decide a record's fate. They may change between runs, so each entry carries them."""
+
+    lateness: int
+    max_hold: int
+    tolerance: int
+    max_future: int
+
+
+class Floors(NamedTuple):
+    """The horizon of an entity that has declared none, and the least horizon of one that has."""
+
+    undeclared: int = BEGINNING
+    declared: int = BEGINNING
+
+    def raised(self, clock: int, rules: TimeRules) -> "Floors":
+        return Floors(
+            max(self.undeclared, _behind(clock, rules.lateness)),
+            max(self.declared, _behind(clock, rules.max_hold)),
+        )
+
+
+#: The input has ended, so everything is final.
+CLOSED = Floors(NEVER, NEVER)
+
+
+def _behind(clock: int, duration: int) -> int:
+    return clock - duration if duration < NEVER else BEGINNING
+
+
+floor_behind = helper(_behind)
+
+
+@helper
+def entity_horizon(declared: int, undeclared_floor: int, declared_floor: int) -> int:
+    return undeclared_floor if declared == NULL else max(declared, declared_floor)
+
+
+class Watermark(NamedTuple):
+    """A shard's least horizon for a stream. `entity` holds it there; if None, the stream clock does."""
+
+    time: int = BEGINNING
+    entity: str | None = None
+
+
+def merge(watermarks: Iterable[Watermark]) -> Watermark:
+    return min(watermarks, key=lambda mark: mark.time)

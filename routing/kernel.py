@@ -1,0 +1,102 @@
+"""How Tarry's Python becomes machine code.
+
+A `kernel` is called from Python. It is compiled on import for the one signature that its annotations
+give, cached on disk, and runs without the GIL. A `helper` is called only from kernels. Neither may
+allocate: callers pass the output arrays in, and so no reference is counted inside a loop. Neither
+may use `:=`, which numba can fail to type.
+"""
+
+import functools
+import hashlib
+import logging
+import re
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast, get_type_hints
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import caching, config, event
+from numpy.typing import NDArray
+
+Ints = Annotated[NDArray[np.int64], types.int64[:]]
+Floats = Annotated[NDArray[np.float64], types.float64[:]]
+Flags = Annotated[NDArray[np.bool_], types.boolean[:]]
+Bytes = Annotated[NDArray[np.uint8], types.uint8[::1]]
+Rows = Annotated[NDArray[np.int64], types.int64[:, ::1]]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_ROOT = Path(__file__).parent.parent
+_OWN_IMPORT = re.compile(r"^from ((?:routing|checkpoints|actors|processor)[\w.]+) import", re.MULTILINE)
+
+
+@functools.cache
+def _stamp(source: Path) -> str:
+    """A digest of a module and of all that it imports from Tarry."""
+    code = source.read_text("utf-8")
+    imported = (_ROOT / f"{name.replace('.', '/')}.py" for name in _OWN_IMPORT.findall(code))
+    stamps = [_stamp(path) for path in imported if path.exists()]
+    return hashlib.sha256("".join([code, *stamps]).encode()).hexdigest()
+
+
+class _Stamped:
+    """numba watches only a kernel's own file, but helpers and constants are compiled into it too."""
+
+    _py_file: str
+
+    def get_source_stamp(self) -> str:
+        return _stamp(Path(self._py_file))
+
+
+class _Chosen(_Stamped, caching.UserProvidedCacheLocator): ...
+
+
+class _InTree(_Stamped, caching.InTreeCacheLocator): ...
+
+
+class _InHome(_Stamped, caching.UserWideCacheLocator): ...
+
+
+class _Notice(event.Listener):
+    """Explains the wait, once, when the cache turns out to be empty."""
+
+    given = threading.Event()
+
+    def on_start(self, event: event.Event) -> None:
+        if not self.given.is_set():
+            self.given.set()
+            logging.getLogger("tarry").warning("Compiling for this machine. This happens once.")
+
+    def on_end(self, event: event.Event) -> None: ...
+
+
+def kernel(function: _Function) -> _Function:
+    hints = get_type_hints(function, include_extras=True)
+    del hints["return"]
+    signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
+    settings = vars(config)
+    theirs = settings["CACHE_LOCATOR_CLASSES"]
+    settings["CACHE_LOCATOR_CLASSES"] = ",".join(
+        f"{__name__}.{c.__name__}" for c in (_Chosen, _InTree, _InHome)
+    )
+    try:
+        with event.install_listener("numba:compile", _Notice()):
+            return cast(_Function, numba.njit(signature, nogil=True, cache=True, **_OPTIONS)(function))
+    finally:
+        settings["CACHE_LOCATOR_CLASSES"] = theirs
+
+
+def helper(function: _Function) -> _Function:
+    return cast(_Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def ints(count: int, value: int = 0) -> Ints:
+    return np.full(count, value, np.int64)
+
+
+def blank_rows(count: int, width: int) -> Rows:
+    return np.empty((count, width), np.int64)

@@ -1,0 +1,89 @@
+"""Machine operations that kernels need and Python has no spelling for.
+
+All of them work on 64-bit words, little-endian, and check no bounds. Buffers of bytes end in `PADDING`
+spare ones, so that a kernel may move a whole word where it needs only a part.
+"""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from routing.kernel import Bytes, Rows
+
+PADDING = 32
+
+_BYTE, _WORD = ir.IntType(8), ir.IntType(64)
+
+
+def _operation(result: Any, emit: Callable[..., Any]) -> Any:
+    """`emit(builder, *arguments)` sees arrays as byte addresses, and integers as words."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def plain(kind: Any, value: Any) -> Any:
+            if isinstance(kind, types.Array):
+                return builder.bitcast(
+                    context.make_array(kind)(context, builder, value).data, cgutils.voidptr_t
+                )
+            return (
+                context.cast(builder, value, kind, types.int64) if isinstance(kind, types.Integer) else value
+            )
+
+        value = emit(builder, *map(plain, signature.args[0], cgutils.unpack_tuple(builder, values[0])))
+        return context.get_dummy_value() if result is types.none else value
+
+    def operation(context: Any, *arguments: Any) -> Any:
+        return result(types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments])), lower
+
+    return intrinsic(operation)
+
+
+def _word_at(builder: Any, base: Any, at: Any) -> Any:
+    return builder.bitcast(builder.gep(base, [at]), _WORD.as_pointer())
+
+
+def _move(builder: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -> None:
+    cgutils.raw_memmove(builder, builder.gep(target, [to]), builder.gep(source, [at]), count, 1)
+
+
+def _strtod(builder: Any, text: Any) -> Any:
+    kind = ir.FunctionType(ir.DoubleType(), [cgutils.voidptr_t] * 2)
+    function = cgutils.get_or_insert_function(builder.module, kind, "strtod")
+    return builder.call(function, [text, cgutils.get_null_value(cgutils.voidptr_t)])
+
+
+_Unary = Callable[[int], int]
+_Binary = Callable[[int, int], int]
+
+byte = cast(
+    Callable[[Bytes, int], int],
+    _operation(types.int64, lambda b, text, at: b.zext(b.load(b.gep(text, [at])), _WORD)),
+)
+put_byte = cast(
+    Callable[[Bytes, int, int], None],
+    _operation(types.none, lambda b, text, at, value: b.store(b.trunc(value, _BYTE), b.gep(text, [at]))),
+)
+word = cast(
+    Callable[[Bytes, int], int],
+    _operation(types.int64, lambda b, text, at: b.load(_word_at(b, text, at), align=1)),
+)
+put_word = cast(
+    Callable[[Bytes, int, int], None],
+    _operation(types.none, lambda b, text, at, value: b.store(value, _word_at(b, text, at), align=1)),
+)
+#: move(target, to, source, at, count), all in bytes. The ranges may overlap.
+move = cast(Callable[[Bytes | Rows, int, Bytes | Rows, int, int], None], _operation(types.none, _move))
+#: The C library's correctly rounded reading of a number that ends in a zero byte.
+strtod = cast(Callable[[Bytes], float], _operation(types.float64, _strtod))
+
+as_float = cast(Callable[[int], float], _operation(types.float64, lambda b, x: b.bitcast(x, ir.DoubleType())))
+as_word = cast(Callable[[float], int], _operation(types.int64, lambda b, x: b.bitcast(x, _WORD)))
+wrapping_add = cast(_Binary, _operation(types.int64, lambda b, x, y: b.add(x, y)))
+wrapping_multiply = cast(_Binary, _operation(types.int64, lambda b, x, y: b.mul(x, y)))
+unsigned_divide = cast(_Binary, _operation(types.int64, lambda b, x, y: b.udiv(x, y)))
+unsigned_shift = cast(_Binary, _operation(types.int64, lambda b, x, y: b.lshr(x, y)))
+trailing_zeros = cast(_Unary, _operation(types.int64, lambda b, x: b.cttz(x, cgutils.false_bit)))
+leading_zeros = cast(_Unary, _operation(types.int64, lambda b, x: b.ctlz(x, cgutils.false_bit)))

@@ -1,0 +1,167 @@
+"""The one shape that data has inside Tarry: for each of some entities, a run of rows in time order.
+
+Runs are views. Narrowing them copies nothing, so a fold or an encoder reads rows where they are stored.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from routing.kernel import Bytes, Flags, Ints, Rows, blank_rows, helper, ints, kernel
+from routing.machine import move
+from routing.schema import Kind, Schema
+from routing.text import NO_TEXT, adopt_text, new_heap, text_size
+
+#: Which runs, or which entities.
+Selection = Ints | Flags | slice
+ALL = slice(None)
+
+
+@helper
+def find_time(rows: Rows, start: int, stop: int, time: int) -> int:
+    """The first of the rows that is not before `time`, or `stop`."""
+    if start == stop or rows[stop - 1, 0] < time:
+        return stop
+    if rows[start, 0] >= time:
+        return start
+    while start < stop:
+        middle = (start + stop) >> 1
+        if rows[middle, 0] < time:
+            start = middle + 1
+        else:
+            stop = middle
+    return start
+
+
+@helper
+def move_rows(target: Rows, to: int, source: Rows, at: int, count: int) -> None:
+    size = 8 * source.shape[1]
+    move(target, to * size, source, at * size, count * size)
+
+
+@kernel
+def _find_times(rows: Rows, starts: Ints, stops: Ints, times: Ints, found: Ints) -> None:
+    for run in range(len(starts)):
+        found[run] = find_time(rows, starts[run], stops[run], times[run])
+
+
+@kernel
+def copy_runs(source: Rows, starts: Ints, stops: Ints, target: Rows, places: Ints) -> None:
+    for run in range(len(starts)):
+        move_rows(target, places[run], source, starts[run], stops[run] - starts[run])
+
+
+@kernel
+def _pick(rows: Rows, starts: Ints, stops: Ints, column: int, last: bool, default: int, out: Ints) -> None:
+    for run in range(len(starts)):
+        row = stops[run] - 1 if last else starts[run]
+        out[run] = rows[row, column] if starts[run] < stops[run] else default
+
+
+@dataclass(frozen=True, slots=True)
+class Runs:
+    """Run `i` is `rows[starts[i]:stops[i]]`. Rows outside the runs mean nothing."""
+
+    schema: Schema
+    rows: Rows
+    starts: Ints
+    stops: Ints
+    text: Bytes
+
+    @staticmethod
+    def sized(schema: Schema, sizes: Ints, text: Bytes = NO_TEXT) -> "Runs":
+        """Runs that lie end to end, for the caller to fill."""
+        stops = sizes.cumsum()
+        return Runs(
+            schema, blank_rows(stops[-1] if len(stops) else 0, schema.width), stops - sizes, stops, text
+        )
+
+    @staticmethod
+    def single(schema: Schema, rows: Rows, text: Bytes = NO_TEXT) -> "Runs":
+        """One row a run."""
+        edges = np.arange(len(rows) + 1)
+        return Runs(schema, rows, edges[:-1], edges[1:], text)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, which: Selection) -> "Runs":
+        return self.spanning(self.starts[which], self.stops[which])
+
+    def spanning(self, starts: Ints, stops: Ints) -> "Runs":
+        return Runs(self.schema, self.rows, starts, stops, self.text)
+
+    @property
+    def sizes(self) -> Ints:
+        return self.stops - self.starts
+
+    @property
+    def total(self) -> int:
+        return int(self.sizes.sum())
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A view that `starts` and `stops` index, as integers or floats."""
+        position = self.schema.names.index(name)
+        words = self.rows[:, position]
+        return words.view(np.float64) if self.schema.columns[position].kind >= Kind.NUMBER else words
+
+    def first(self, default: int, column: int = 0) -> Ints:
+        return self._edge(column, False, default)
+
+    def last(self, default: int, column: int = 0) -> Ints:
+        return self._edge(column, True, default)
+
+    def _edge(self, column: int, last: bool, default: int) -> Ints:
+        out = np.empty(len(self), np.int64)
+        _pick(self.rows, self.starts, self.stops, column, last, default, out)
+        return out
+
+    def find(self, times: Ints) -> Ints:
+        found = np.empty(len(self), np.int64)
+        _find_times(self.rows, self.starts, self.stops, times, found)
+        return found
+
+    def since(self, times: Ints) -> "Runs":
+        return self.spanning(self.find(times), self.stops)
+
+    def before(self, times: Ints) -> "Runs":
+        return self.spanning(self.starts, self.find(times))
+
+    def tail(self, count: int) -> "Runs":
+        return self.spanning(np.maximum(self.starts, self.stops - count), self.stops)
+
+    def text_size(self) -> int:
+        texts = self.schema.texts
+        return text_size(self.rows, self.starts, self.stops, texts) if len(texts) else 0
+
+    def copy(self) -> "Runs":
+        """The same runs, end to end, with only their own text."""
+        return join(self.schema, len(self), [(ALL, self)])
+
+    def where(self, keep: Flags) -> "Runs":
+        """A copy of the flagged rows. Only rows inside the runs may be flagged, and runs must ascend."""
+        kept = np.flatnonzero(keep)
+        edges = kept.searchsorted(self.starts), kept.searchsorted(self.stops)
+        return Runs(self.schema, self.rows.take(kept, axis=0), *edges, self.text)
+
+
+def join(schema: Schema, count: int, pieces: Sequence[tuple[Selection, Runs]]) -> Runs:
+    """Builds `count` runs, end to end. Each piece in turn adds its runs to those that it selects."""
+    sizes = ints(count)
+    for which, piece in pieces:
+        sizes[which] += piece.sizes
+    has_text = len(schema.texts) > 0
+    heap = new_heap(sum(piece.text_size() for _, piece in pieces)) if has_text else NO_TEXT
+    joined = Runs.sized(schema, sizes, heap)
+    places, used = joined.starts.copy(), 0
+    for which, piece in pieces:
+        starts = places[which]
+        stops = starts + piece.sizes
+        copy_runs(piece.rows, piece.starts, piece.stops, joined.rows, starts)
+        if has_text:
+            used = adopt_text(joined.rows, starts, stops, schema.texts, piece.text, heap, used)
+        places[which] = stops
+    return joined
