@@ -1,0 +1,66 @@
+"""The few ways in which Tarry writes to a disk."""
+
+import os
+from collections.abc import Iterable
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+Data = bytes | memoryview | NDArray[Any]
+
+
+def as_bytes(data: Data) -> memoryview:
+    return data.reshape(-1).view(np.uint8).data if isinstance(data, np.ndarray) else memoryview(data)
+
+
+def checksum(parts: Iterable[Data]) -> int:
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(as_bytes(part))
+    return digest.intdigest()
+
+
+def write(file: FileIO, parts: Iterable[Data]) -> int:
+    """Writes all the parts, and returns their size. An error names the file."""
+    size = 0
+    try:
+        for part in map(as_bytes, parts):
+            size += len(part)
+            while part:
+                part = part[file.write(part) :]
+    except OSError as error:
+        error.filename = str(file.name)
+        raise
+    return size
+
+
+def sync(path: Path) -> None:
+    """Makes a file's content, or a folder's list of names, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace(path: Path, content: bytes) -> None:
+    """After a crash at any point, the file has its old content or the new."""
+    draft = path.with_suffix(".new")
+    with FileIO(draft, "w") as file:
+        write(file, [content])
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def numbered(folder: Path, suffix: str) -> dict[int, Path]:
+    """The files named by `numbered_path`, in order."""
+    return {int(path.stem): path for path in sorted(folder.glob("[0-9]" * 20 + suffix))}
+
+
+def numbered_path(folder: Path, number: int, suffix: str) -> Path:
+    return folder / f"{number:020}{suffix}"

@@ -1,0 +1,80 @@
+"""The state folder: `manifest.json`, `journal/`, `segments/` and `lock`."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from checkpoints import disk
+from checkpoints.journal import Journal
+from checkpoints.manifest import Manifest, read_manifest, write_manifest
+from checkpoints.segments import SegmentStore
+from routing.errors import StateError
+
+#: So many bytes of the newest segments are checked on opening. The rest are checked on first use.
+_CHECKED_AT_ONCE = 1 << 30
+
+
+class StateFolder:
+    """Every method blocks."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.journal = Journal(path / "journal")
+        self.store = SegmentStore(path / "segments")
+        self._manifest = path / "manifest.json"
+
+    def read(self) -> Manifest | None:
+        """The last checkpoint, or None if the folder is new."""
+        if not self._manifest.exists():
+            if any(path.stat().st_size for path in self.journal.files().values()) or self.store.numbers():
+                raise StateError(f"{self._manifest} is missing. Restore the state folder from a backup.")
+            return None
+        manifest = read_manifest(self._manifest)
+        checked = 0
+        for segment in sorted(manifest.segments(), reverse=True):
+            checked += segment.size
+            self.store.verify(segment, content=checked <= _CHECKED_AT_ONCE)
+        return manifest
+
+    def commit(self, manifest: Manifest, candidates: set[int]) -> None:
+        """Makes a checkpoint the last one, then deletes the journal before it and the unused `candidates`."""
+        used = {segment.number for segment in manifest.segments()}
+        self.store.sync(used)
+        write_manifest(self._manifest, manifest)
+        self.journal.drop_before(manifest.progress.entry + 1)
+        self.store.delete(candidates - used)
+
+    def clear(self) -> None:
+        """Makes the folder new again. Only for state that has no journal, since a crash may stop it halfway."""
+        manifest = read_manifest(self._manifest)
+        write_manifest(self._manifest, replace(manifest, shards=[]))
+        self.store.delete(self.store.numbers())
+        self.journal.drop_before(manifest.progress.entry + 2)
+        self._manifest.unlink()
+
+
+@contextmanager
+def claim(path: Path) -> Iterator[StateFolder]:
+    """Creates the folder if need be, and keeps other processes out. The system frees the lock on any exit."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (path / "lock").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise StateError(
+                f"The state folder {path} is in use by another Tarry, process {lock.read()}."
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), end="", file=lock, flush=True)
+        for name in ("journal", "segments"):
+            (path / name).mkdir(mode=0o700, exist_ok=True)
+        disk.sync(path.resolve().parent)
+        folder = StateFolder(path)
+        try:
+            yield folder
+        finally:
+            folder.journal.close()

@@ -1,0 +1,172 @@
+"""The journal: every entry since the last checkpoint, made durable before any shard sees it.
+
+A file is named by the number of its first entry, and is a series of frames:
+
+    header | length of the description | description (MessagePack) | records | spans | verdicts | text | header
+
+Each frame is synced before the next is begun, so only the last can be torn. The header is repeated so
+that damage is never mistaken for a torn tail: behind a tear there is no whole header.
+"""
+
+import logging
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import astuple
+from io import FileIO
+from pathlib import Path
+
+import msgpack
+import numpy as np
+
+from checkpoints import disk
+from routing.clock import ClockState
+from routing.entry import Entry, Progress
+from routing.errors import StateError
+from routing.horizons import Floors, TimeRules
+from routing.records import Batch, Origin
+
+_log = logging.getLogger("tarry")
+_SUFFIX = ".log"
+_MAGIC = b"\xf7tarry\x00\x01"
+_FIELDS = struct.Struct("<8sQQ")  # Magic, and the payload's size and checksum.
+_WORD = struct.Struct("<Q")
+_HEADER_SIZE = _FIELDS.size + _WORD.size
+
+
+def _header(size: int, checksum: int) -> bytes:
+    fields = _FIELDS.pack(_MAGIC, size, checksum)
+    return fields + _WORD.pack(disk.checksum([fields]))
+
+
+def _read_header(data: bytes) -> tuple[int, int] | None:
+    if len(data) < _HEADER_SIZE:
+        return None
+    _, size, checksum = _FIELDS.unpack_from(data)
+    return (size, checksum) if data == _header(size, checksum) else None
+
+
+def _has_header(data: bytes) -> bool:
+    return any(_read_header((_MAGIC + rest)[:_HEADER_SIZE]) for rest in data.split(_MAGIC)[1:])
+
+
+def _encode(entry: Entry) -> list[disk.Data]:
+    batch = entry.batch
+    description = msgpack.packb(
+        [
+            [entry.now, entry.rules, entry.floors_before, entry.sweep],
+            astuple(entry.after),
+            [batch.records.shape, astuple(batch.origin), list(batch.faults.items())],
+        ],
+        unicode_errors="surrogateescape",
+    )
+    description += bytes(-len(description) % 8)
+    return [_WORD.pack(len(description)), description, batch.records, batch.spans, batch.verdicts, batch.text]
+
+
+def _decode(payload: bytearray) -> Entry:
+    arrays = _WORD.size + _WORD.unpack_from(payload)[0]
+    unpacker = msgpack.Unpacker(unicode_errors="surrogateescape", max_buffer_size=0)
+    unpacker.feed(payload[_WORD.size : arrays])
+    (now, rules, floors_before, sweep), after, ((count, width), origin, faults) = unpacker.unpack()
+    number, arrivals, clock, floors, positions = after
+    sizes = np.cumsum([8 * count * width, 8 * count * 3, count])
+    records, spans, verdicts, text = np.split(np.frombuffer(payload, np.uint8, offset=arrays), sizes)
+    batch = Batch(
+        records.view(np.int64).reshape(count, width),
+        verdicts,
+        spans.view(np.int64).reshape(count, 3),
+        text,
+        Origin(*origin),
+        dict(faults),
+    )
+    progress = Progress(number, arrivals, ClockState(*clock), Floors(*floors), positions)
+    return Entry(batch, now, TimeRules(*rules), Floors(*floors_before), progress, sweep)
+
+
+class Journal:
+    """Every method blocks."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: FileIO | None = None
+        #: Bytes appended since the last `roll`.
+        self.size = 0
+
+    def files(self) -> dict[int, Path]:
+        return disk.numbered(self._folder, _SUFFIX)
+
+    def read(self, first: int, *, repair: bool) -> Iterator[Entry]:
+        """The entries from number `first` on. With `repair`, a torn tail is also cut off the file."""
+        files = {number: path for number, path in self.files().items() if number >= first}
+        if first not in files:
+            raise StateError(
+                f"The journal file {disk.numbered_path(self._folder, first, _SUFFIX)} is missing."
+            )
+        expected = first
+        for number, path in files.items():
+            if number != expected:
+                raise StateError(f"The journal is damaged: entries {expected} to {number - 1} are missing.")
+            for entry in self._read_file(path, repair and number == max(files)):
+                if entry.number != expected:
+                    raise StateError(
+                        f"The journal file {path} has entry {entry.number} in place of {expected}."
+                    )
+                expected += 1
+                yield entry
+
+    def _read_file(self, path: Path, repair: bool) -> Iterator[Entry]:
+        with path.open("r+b" if repair else "rb") as file:
+            if repair:
+                disk.sync(
+                    path
+                )  # The last frame may be whole but not yet durable, and is about to take effect.
+            whole = 0
+            while header := file.read(_HEADER_SIZE):
+                damaged = StateError(f"The journal file {path} is damaged at byte {whole}.")
+                if (fields := _read_header(header)) is None:
+                    if _has_header(header + file.read()):
+                        raise damaged
+                    break
+                payload = bytearray(fields[0])
+                if file.readinto(payload) < len(payload):
+                    break
+                trailer = file.read(_HEADER_SIZE)
+                if disk.checksum([memoryview(payload)]) != fields[1]:
+                    if trailer == header or _has_header(trailer + file.read()):
+                        raise damaged
+                    break
+                if trailer != header and repair:
+                    file.seek(-len(trailer), os.SEEK_CUR)
+                    file.write(header)
+                    file.flush()
+                whole = file.tell()
+                yield _decode(payload)
+            if repair and (torn := path.stat().st_size - whole):
+                _log.warning("Dropping %d bytes of an entry that was never acknowledged from %s.", torn, path)
+                file.truncate(whole)
+                os.fsync(file)
+
+    def roll(self, first: int) -> None:
+        """Entry number `first` and those after it go to a file of their own."""
+        self.close()
+        self._file = FileIO(disk.numbered_path(self._folder, first, _SUFFIX), "a")
+        self.size = 0
+        disk.sync(self._folder)
+
+    def append(self, entry: Entry) -> None:
+        """On return, the entry is durable. After an error nothing more may be appended."""
+        assert self._file is not None
+        payload = _encode(entry)
+        header = _header(sum(len(disk.as_bytes(part)) for part in payload), disk.checksum(payload))
+        self.size += disk.write(self._file, [header, *payload, header])
+        os.fsync(self._file)
+
+    def drop_before(self, first: int) -> None:
+        for number, path in self.files().items():
+            if number < first:
+                path.unlink()
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()

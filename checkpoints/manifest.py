@@ -1,0 +1,74 @@
+"""The manifest: one checkpoint, whole. Replacing this file is what commits a checkpoint."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+from pydantic import TypeAdapter
+
+from checkpoints import disk
+from checkpoints.segments import Segment
+from routing.entry import Progress
+from routing.errors import StateError
+from routing.horizons import Watermark
+
+#: The version of everything in a state folder. Raising it needs a migration from each earlier one.
+FORMAT = 1
+
+#: A shard's segments, by table.
+Tables = dict[str, tuple[Segment, ...]]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    #: The settings that the stored state depends on, by their dotted keys.
+    shape: dict[str, Any]
+    progress: Progress
+    shards: list[Tables]
+    #: For each shard, its watermark for each stream.
+    watermarks: list[dict[str, Watermark]]
+    #: How many bytes of each output had been written.
+    outputs: dict[str, int]
+    counts: dict[str, list[int]]
+
+    def segments(self) -> set[Segment]:
+        return {segment for tables in self.shards for segments in tables.values() for segment in segments}
+
+    def rescaled(self, count: int) -> "Manifest":
+        """Gives every new shard all the segments. Each reads only its own slots, and compacts the rest away."""
+        names = {name for tables in self.shards for name in tables}
+        shared = {name: tuple(sorted({s for tables in self.shards for s in tables[name]})) for name in names}
+        least = {
+            name: Watermark(min(marks[name].time for marks in self.watermarks)) for name in self.watermarks[0]
+        }
+        return replace(self, shards=[shared] * count, watermarks=[least] * count)
+
+
+_MANIFEST = TypeAdapter(Manifest)
+
+
+def _checksum(checkpoint: Any) -> str:
+    return f"{disk.checksum([orjson.dumps(checkpoint)]):016x}"
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    checkpoint = _MANIFEST.dump_python(manifest, mode="json")
+    disk.replace(
+        path, orjson.dumps({"format": FORMAT, "checksum": _checksum(checkpoint), "checkpoint": checkpoint})
+    )
+
+
+def read_manifest(path: Path) -> Manifest:
+    damaged = StateError(f"The checkpoint file {path} is damaged. Restore the state folder from a backup.")
+    try:
+        stored = orjson.loads(path.read_bytes())
+        if stored["format"] != FORMAT:
+            raise StateError(
+                f"{path} has state format {stored['format']}, and this Tarry reads format {FORMAT}."
+            )
+        if stored["checksum"] != _checksum(stored["checkpoint"]):
+            raise damaged
+    except (orjson.JSONDecodeError, KeyError, TypeError) as error:
+        raise damaged from error
+    return _MANIFEST.validate_python(stored["checkpoint"])
