@@ -1,0 +1,79 @@
+"""The actor that owns a shard: a task with a bounded mailbox, whose work runs off the loop on one thread."""
+
+import asyncio
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from actors.shard import Shard
+
+_T = TypeVar("_T")
+MAILBOX_SIZE = 4
+
+
+class Reply(NamedTuple, Generic[_T]):
+    value: _T
+    last: bool
+
+
+#: Work that replies with all that it yields, and then with what it returns.
+Work = Callable[[Shard], Generator[_T, None, _T]]
+
+
+def _advance(replies: Generator[_T, None, _T]) -> Reply[_T]:
+    try:
+        return Reply(next(replies), False)
+    except StopIteration as end:
+        return Reply(end.value, True)
+
+
+class Actor:
+    """Messages are handled whole, in the order sent. Any error ends `run`: a shard is never half right."""
+
+    def __init__(self, number: int, build: Callable[[], Shard]) -> None:
+        self._number, self._build = number, build
+        self._mailbox: asyncio.Queue[tuple[Work[Any], asyncio.Queue[Reply[Any]]]] = asyncio.Queue(
+            MAILBOX_SIZE
+        )
+
+    @property
+    def waiting(self) -> int:
+        return self._mailbox.qsize()
+
+    async def run(self) -> None:
+        """Runs until cancelled, and then waits for the thread, so that nothing writes to the state behind it."""
+        loop = asyncio.get_running_loop()
+        with ThreadPoolExecutor(1, f"shard-{self._number}") as thread:
+            shard = await loop.run_in_executor(thread, self._build)
+            while True:
+                work, replies = await self._mailbox.get()
+                started, last = work(shard), False
+                while not last:
+                    reply = await loop.run_in_executor(thread, _advance, started)
+                    await replies.put(reply)
+                    last = reply.last
+
+    async def tell(self, work: Work[_T]) -> asyncio.Queue[Reply[_T]]:
+        """Waits for room in the mailbox. The actor in turn waits for its replies to be taken."""
+        replies: asyncio.Queue[Reply[_T]] = asyncio.Queue(1)
+        await self._mailbox.put((work, replies))
+        return replies
+
+    async def send(self, function: Callable[[Shard], _T]) -> asyncio.Queue[Reply[_T]]:
+        """`tell`, for work with one reply."""
+
+        def work(shard: Shard) -> Generator[_T, None, _T]:
+            yield from ()
+            return function(shard)
+
+        return await self.tell(work)
+
+    async def ask(self, function: Callable[[Shard], _T]) -> _T:
+        return (await (await self.send(function)).get()).value
+
+    async def interleave(self, start: Callable[[Shard], Iterator[None]]) -> int:
+        """Runs a long job one slice a message, so that steps go on between. Returns the number of slices."""
+        slices, count = await self.ask(start), 0
+        while await self.ask(lambda _: next(slices, True)) is None:
+            count += 1
+        return count

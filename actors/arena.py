@@ -1,0 +1,127 @@
+"""The rows of a table that are in memory: one block for each entity, with room to grow."""
+
+import numpy as np
+
+from actors.entities import Entities
+from routing.kernel import Ints, Rows, blank_rows, kernel
+from routing.machine import PADDING
+from routing.runs import Runs, Selection, copy_runs, find_time, move_rows
+from routing.schema import Schema
+from routing.text import NO_TEXT, adopt_text, new_heap
+
+#: A block spans [BASE, LIMIT) of the rows, and its run [START, STOP).
+_BASE, _START, _STOP, _LIMIT = range(4)
+_LEAST_ROWS = 1 << 10
+
+
+@kernel
+def _window(
+    rows: Rows, blocks: Rows, entities: Ints, low: Ints, high: Ints, starts: Ints, stops: Ints
+) -> None:
+    for i in range(len(entities)):
+        stop = blocks[entities[i], _STOP]
+        starts[i] = find_time(rows, blocks[entities[i], _START], stop, low[i])
+        stops[i] = find_time(rows, starts[i], stop, high[i])
+
+
+@kernel
+def _drop(rows: Rows, blocks: Rows, entities: Ints, before: Ints) -> None:
+    for i in range(len(entities)):
+        block = blocks[entities[i]]
+        block[_START] = find_time(rows, block[_START], block[_STOP], before[i])
+
+
+@kernel
+def _replace(
+    rows: Rows, blocks: Rows, top: int, entities: Ints, since: Ints, new: Rows, starts: Ints, stops: Ints
+) -> tuple[int, int]:
+    """Works until it runs out of room. Returns how many entities are done, and the new top."""
+    for i in range(len(entities)):
+        block, added = blocks[entities[i]], stops[i] - starts[i]
+        start = block[_START]
+        kept = find_time(rows, start, block[_STOP], since[i]) - start
+        size = kept + added
+        if start + size > block[_LIMIT]:
+            if size + (kept >> 3) > block[_LIMIT] - block[_BASE]:
+                capacity = size + (kept >> 1)
+                if top + capacity > len(rows):
+                    return i, top
+                block[_BASE], block[_LIMIT] = top, top + capacity
+                top += capacity
+            move_rows(rows, block[_BASE], rows, start, kept)
+            start = block[_BASE]
+        move_rows(rows, start + kept, new, starts[i], added)
+        block[_START], block[_STOP] = start, start + size
+    return len(entities), top
+
+
+class Arena:
+    """What it returns are views, good until its next change."""
+
+    def __init__(self, schema: Schema, entities: Entities) -> None:
+        self._schema, self._entities = schema, entities
+        self._blocks = entities.register((0, 0, 0, 0))
+        self._rows, self._top = blank_rows(0, schema.width), 0
+        self._text, self._used = NO_TEXT, 0
+
+    @property
+    def size(self) -> int:
+        """Bytes in use, with the gaps."""
+        return 8 * self._top * self._schema.width + self._used
+
+    def runs(self, entities: Selection) -> Runs:
+        blocks = self._blocks[entities]
+        return Runs(self._schema, self._rows, blocks[:, _START], blocks[:, _STOP], self._text)
+
+    def read(self, entities: Ints, low: Ints, high: Ints) -> Runs:
+        starts, stops = blank_rows(2, len(entities))
+        _window(self._rows, self._blocks.values, entities, low, high, starts, stops)
+        return Runs(self._schema, self._rows, starts, stops, self._text)
+
+    def drop(self, entities: Ints, before: Ints) -> None:
+        _drop(self._rows, self._blocks.values, entities, before)
+
+    def replace(self, entities: Ints, since: Ints, runs: Runs) -> None:
+        """`runs`, which must not be a view of this arena, take the place of the rows from `since` on."""
+        text_size = runs.text_size()
+        if self._used + text_size + PADDING > len(self._text):
+            self._repack_text(text_size)
+        rest = slice(0, len(entities))
+        while True:
+            done, self._top = _replace(
+                *(self._rows, self._blocks.values, self._top, entities[rest], since[rest]),
+                *(runs.rows, runs.starts[rest], runs.stops[rest]),
+            )
+            rest = slice(rest.start + done, rest.stop)
+            if rest.start == rest.stop:
+                break
+            self._repack_rows(runs[rest].total + self.runs(entities[rest]).total * 3 // 2)
+        if len(texts := self._schema.texts):
+            stops = self.runs(entities).stops
+            self._used = adopt_text(
+                self._rows, stops - runs.sizes, stops, texts, runs.text, self._text, self._used
+            )
+
+    def shrink(self) -> None:
+        self._repack_rows(0)
+        self._repack_text(0)
+
+    def _repack_rows(self, spare: int) -> None:
+        everyone = slice(self._entities.count)
+        live = self.runs(everyone)
+        sizes = live.sizes
+        capacities = sizes + (sizes >> 2)
+        limits = capacities.cumsum()
+        bases, self._top = limits - capacities, int(capacities.sum())
+        self._rows = blank_rows(
+            self._top + max(self._top // 2, self._entities.count, _LEAST_ROWS) + spare, self._schema.width
+        )
+        copy_runs(live.rows, live.starts, live.stops, self._rows, bases)
+        self._blocks[everyone] = np.column_stack((bases, bases, bases + sizes, limits))
+
+    def _repack_text(self, spare: int) -> None:
+        live = self.runs(slice(self._entities.count))
+        self._text = new_heap(2 * (live.text_size() + spare) + 8 * len(live))
+        self._used = adopt_text(
+            live.rows, live.starts, live.stops, self._schema.texts, live.text, self._text, 0
+        )

@@ -1,0 +1,234 @@
+"""A shard's entities: their dense numbers, and the words that each part of the shard keeps for each.
+
+An entity's *key* is the arrival of its first record. It is unique across shards and stable across
+restarts, and names the entity on disk. Dense numbers are local and rise with keys; every array of
+entities in a shard is in ascending order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+
+from checkpoints.segments import KEY, Segment, SegmentStore
+from checkpoints.shelf import Shelf
+from routing.kernel import Bytes, Ints, Rows, ints, kernel
+from routing.machine import PADDING
+from routing.records import ENTITY, HASH
+from routing.runs import Runs, Selection
+from routing.schema import Column, Kind, Schema, columns
+from routing.slots import owners
+from routing.text import adopt_text, length_of, new_heap, put_text, read_text, reference, same_text
+
+_FIRST_CAPACITY = 256
+_FREE = -1
+_NAME_COLUMN, _HASH_COLUMN = 1, 2  # In the stored table, after the time that every row starts with.
+
+
+class Register:
+    """One word, or a few, for each entity. `values` is replaced as the shard grows, so never hold it."""
+
+    def __init__(self, initial: int | tuple[int, ...]) -> None:
+        self._initial = np.array(initial, np.int64)
+        self.width = self._initial.size
+        self.values = np.empty((0, *self._initial.shape), np.int64)
+        self.resize(_FIRST_CAPACITY)
+
+    def resize(self, capacity: int) -> None:
+        values = np.empty((capacity, *self._initial.shape), np.int64)
+        values[: len(self.values)] = self.values
+        values[len(self.values) :] = self._initial
+        self.values = values
+
+    def __getitem__(self, entities: Selection) -> Ints:
+        return self.values[entities]
+
+    def __setitem__(self, entities: Selection, values: Ints | int) -> None:
+        self.values[entities] = values
+
+
+class Grouped(NamedTuple):
+    """Entity `entities[i]` has the records `order[starts[i]:stops[i]]`, in order of arrival."""
+
+    entities: Ints
+    order: Ints
+    starts: Ints
+    stops: Ints
+
+    def select(self, which: Selection) -> "Grouped":
+        return Grouped(self.entities[which], self.order, self.starts[which], self.stops[which])
+
+
+@kernel
+def _index(hashes: Ints, table: Ints) -> None:
+    mask = len(table) - 1
+    for entity in range(len(hashes)):
+        slot = hashes[entity] & mask
+        while table[slot] != _FREE:
+            slot = slot + 1 & mask
+        table[slot] = entity
+
+
+@kernel
+def _intern(
+    records: Rows,
+    rows: Ints,
+    text: Bytes,
+    first_arrival: int,
+    table: Ints,
+    hashes: Ints,
+    names: Ints,
+    keys: Ints,
+    heap: Bytes,
+    count: int,
+    used: int,
+    out: Ints,
+) -> tuple[int, int, int]:
+    """Numbers the records' entities until it runs out of room. Returns how many, and the new `count` and `used`."""
+    mask = len(table) - 1
+    for i in range(len(rows)):
+        name, name_hash = records[rows[i], ENTITY], records[rows[i], HASH]
+        slot = name_hash & mask
+        entity = table[slot]
+        while entity != _FREE and not (
+            hashes[entity] == name_hash and same_text(heap, names[entity], text, name)
+        ):
+            slot = slot + 1 & mask
+            entity = table[slot]
+        if entity == _FREE:
+            if count == len(keys) or used + length_of(name) + PADDING > len(heap):
+                return i, count, used
+            entity, stop = count, put_text(heap, used, text, name)
+            table[slot], hashes[entity], keys[entity] = entity, name_hash, first_arrival + rows[i]
+            names[entity] = reference(used, stop)
+            count, used = count + 1, stop
+        out[i] = entity
+    return len(rows), count, used
+
+
+@kernel
+def _distinct(numbers: Ints, tally: Ints, found: Ints) -> int:
+    count = 0
+    for entity in numbers:
+        found[count] = entity
+        count += tally[entity] == 0
+        tally[entity] += 1
+    return count
+
+
+@kernel
+def _scatter(numbers: Ints, rows: Ints, places: Ints, order: Ints) -> None:
+    for i in range(len(rows)):
+        order[places[numbers[i]]] = rows[i]
+        places[numbers[i]] += 1
+
+
+class Entities:
+    def __init__(self, store: SegmentStore) -> None:
+        self.store = store
+        self.count = 0
+        self._registers: list[Register] = []
+        self._saved: dict[str, Register] = {}
+        self.keys = self.register(0)
+        self.names = self.register(0, saved_as="name")
+        self._hashes = self.register(0, saved_as="hash")
+        #: Whether anything of the entity has changed since it was last written.
+        self.dirty = self.register(0)
+        self._tally = self.register(0)
+        self.text, self._used = new_heap(1 << 12), 0
+        self._table = ints(2 * _FIRST_CAPACITY, _FREE)
+
+    def register(self, initial: int | tuple[int, ...], saved_as: str | None = None) -> Register:
+        """All registers are made before `load`. Whoever changes a saved one must mark the entity `dirty`."""
+        register = Register(initial)
+        self._registers.append(register)
+        if saved_as is not None:
+            self._saved[saved_as] = register
+        return register
+
+    def all(self) -> Ints:
+        return np.arange(self.count)
+
+    def name(self, entity: int) -> str:
+        return str(orjson.loads(b'"%s"' % read_text(self.text, int(self.names.values[entity]))))
+
+    def group(self, records: Rows, rows: Ints, text: Bytes, first_arrival: int) -> Grouped:
+        """Sorts some rows of a batch by entity, and numbers the entities that are new."""
+        numbers, done = np.empty(len(rows), np.int64), 0
+        while True:
+            registers = self._hashes.values, self.names.values, self.keys.values
+            more, self.count, self._used = _intern(
+                *(records, rows[done:], text, first_arrival),
+                *(self._table, *registers, self.text, self.count, self._used),
+                numbers[done:],
+            )
+            if (done := done + more) == len(rows):
+                break
+            if self.count == len(self.keys.values):
+                self._resize(self.count + self.count // 2)
+            else:
+                self._reserve_text(len(self.text))
+        found = np.empty(len(rows) + 1, np.int64)
+        entities = np.sort(found[: _distinct(numbers, self._tally.values, found)])
+        sizes = self._tally[entities]
+        stops = sizes.cumsum()
+        self._tally[entities] = starts = stops - sizes
+        order = np.empty(len(rows), np.int64)
+        _scatter(numbers, rows, self._tally.values, order)
+        self._tally[entities] = 0
+        self.dirty[entities] = 1
+        return Grouped(entities, order, starts, stops)
+
+    def load(self, segments: tuple[Segment, ...], shard: int, shards: int) -> None:
+        """Takes the newest stored row of each entity in this shard's slots."""
+        words = columns(
+            Kind.INTEGER, *(name for name, saved in self._saved.items() for _ in range(saved.width))
+        )
+        schema = Schema((Column("time", Kind.TIME), Column("name", Kind.TEXT), *words[1:]))
+        self.shelf = Shelf(self.store, schema, segments)
+        if not segments:
+            return
+        owned = []
+        for segment in segments:
+            index, runs = self.store.open(segment, schema)
+            owned.append(index[owners(runs.rows[:, _HASH_COLUMN], shards) == shard, KEY])
+        keys = np.sort(np.concatenate(owned))
+        keys = keys[np.diff(keys, prepend=-1) > 0]
+        self._resize(len(keys) + _FIRST_CAPACITY)
+        everyone = slice(len(keys))
+        self.keys[everyone] = keys
+        for piece in self.shelf.scan(keys, ints(len(keys)), ints(len(keys), 1)) if len(keys) else ():
+            self._restore(piece.which, piece.runs.copy())
+        self.count = len(keys)
+        _index(self._hashes[everyone], self._table)
+
+    def flush(self, entities: Ints) -> None:
+        words = [register[entities] for register in self._saved.values()]
+        runs = Runs.single(self.shelf.schema, np.column_stack([ints(len(entities)), *words]), self.text)
+        self.shelf = self.shelf.adding(self.keys[entities], ints(len(entities)), runs.copy())
+        self.dirty[entities] = 0
+
+    def extent(self) -> tuple[Ints, Ints]:
+        """For each entity, the range of times in which the shelf has anything of use."""
+        return ints(self.count), ints(self.count, 1)
+
+    def _restore(self, entities: Ints, runs: Runs) -> None:
+        self._reserve_text(len(runs.text))
+        self._used = adopt_text(
+            runs.rows, runs.starts, runs.stops, runs.schema.texts, runs.text, self.text, self._used
+        )
+        column = _NAME_COLUMN
+        for register in self._saved.values():
+            words = runs.rows[:, column : column + register.width]
+            register[entities] = words.reshape(len(entities), *register.values.shape[1:])
+            column += register.width
+
+    def _reserve_text(self, more: int) -> None:
+        if self._used + more + PADDING > len(self.text):
+            self.text = np.concatenate((self.text[: self._used], new_heap(self._used + more)))
+
+    def _resize(self, capacity: int) -> None:
+        for register in self._registers:
+            register.resize(capacity)
+        self._table = ints(1 << (3 * capacity // 2).bit_length(), _FREE)
+        _index(self._hashes[: self.count], self._table)

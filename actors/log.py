@@ -1,0 +1,209 @@
+"""A log: for each entity, rows in time order, the recent ones in memory and the rest on disk.
+
+Events, results and saved states are all logs. A log changes in two ways only: its end is replaced, and
+its beginning expires. For each entity it keeps four times:
+
+    kept_from   rows before it have expired
+    end         there is no row from it on
+    hot_from    rows from it on are in the arena; earlier ones are on the shelf
+    dirty_from  rows from it on have changed since they were last written; never before `hot_from`
+
+What a log answers never depends on where its rows are, so a shard's output does not either.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from actors.arena import Arena
+from actors.entities import Entities
+from checkpoints.segments import Segment
+from checkpoints.shelf import Shelf
+from routing.kernel import Ints, Rows, ints, kernel
+from routing.runs import ALL, Runs, Selection, join
+from routing.schema import Schema
+from routing.times import BEGINNING, HOUR, NEVER
+
+#: Work is cut into slices of about so many rows, which bounds its memory.
+SLICE_ROWS = 1 << 15
+_LOOKAHEAD = HOUR
+
+
+@kernel
+def _note_change(
+    entities: Ints,
+    since: Ints,
+    rows: Rows,
+    starts: Ints,
+    stops: Ints,
+    end: Ints,
+    hot_from: Ints,
+    dirty_from: Ints,
+) -> None:
+    for i in range(len(entities)):
+        entity, empty = entities[i], starts[i] == stops[i]
+        if empty and since[i] >= end[entity]:
+            continue
+        # Starting no later than the old end overrules any row on the shelf that only `end` was hiding.
+        start = rows[starts[i], 0] if end[entity] == BEGINNING else min(since[i], end[entity])
+        hot_from[entity], dirty_from[entity] = min(hot_from[entity], start), min(dirty_from[entity], start)
+        end[entity] = max(start, BEGINNING + 1) if empty else rows[stops[i] - 1, 0] + 1
+
+
+class Log:
+    """Ranges of time are half-open, and given per entity. Runs may be views, good until the log next changes."""
+
+    def __init__(self, name: str, schema: Schema, entities: Entities, segments: tuple[Segment, ...]) -> None:
+        self.name, self.schema = name, schema
+        self.shelf = Shelf(entities.store, schema, segments)
+        self.arena = Arena(schema, entities)
+        self.kept_from = entities.register(BEGINNING, saved_as=f"{name}.kept_from")
+        self.end = entities.register(BEGINNING, saved_as=f"{name}.end")
+        self._hot_from, self._dirty_from = entities.register(NEVER), entities.register(NEVER)
+        self._entities = entities
+
+    def read(self, entities: Ints, low: Ints, high: Ints) -> Runs:
+        hot = self.arena.read(entities, low, high)
+        cold = [(which, runs.copy()) for which, runs in self._cold(entities, low, high)]
+        return join(self.schema, len(entities), [*cold[::-1], (ALL, hot)]) if cold else hot
+
+    def last_before(self, entities: Ints, high: Ints) -> Runs:
+        """Runs of one row at most."""
+        low = ints(len(entities), BEGINNING)
+        hot = self.arena.read(entities, low, high).tail(1)
+        missing = np.where(hot.sizes == 0, high, BEGINNING)
+        cold = [(which, runs.tail(1).copy()) for which, runs in self._cold(entities, low, missing, once=True)]
+        return join(self.schema, len(entities), [*cold, (ALL, hot)]) if cold else hot
+
+    def next_time(self, entities: Ints, low: Ints) -> Ints:
+        """A time that no row from `low` on comes before: that of the first, if it is near enough to look for."""
+        high = low + _LOOKAHEAD
+        times = self.arena.read(entities, low, high).first(NEVER)
+        for which, runs in self._cold(entities, low, high):
+            times[which] = np.minimum(times[which], runs.first(NEVER))
+        return np.where(high < self.end[entities], np.minimum(times, high), times)
+
+    def slices(self, entities: Ints, low: Ints, high: Ints, *, split: bool) -> Iterator[tuple[slice, Ints]]:
+        """Cuts the reading of a range into bounded parts: which of the entities, and up to what time.
+
+        With `split`, an entity with too many rows comes several times over, each time up to a later time.
+        """
+        counts = self.arena.read(entities, low, high).sizes
+        for which, runs in self._cold(entities, low, high):
+            counts[which] += runs.sizes
+        for part in bounded(counts + 1):
+            if split and counts[part.start] > SLICE_ROWS:
+                for cut in self._cuts(entities[part], low[part], high[part], counts[part.start]):
+                    yield part, ints(1, cut)
+            yield part, high[part]
+
+    def replace(self, entities: Ints, since: Ints, runs: Runs) -> None:
+        """`runs` take the place of the rows from `since` on, which must not have expired."""
+        times = self.end.values, self._hot_from.values, self._dirty_from.values
+        _note_change(entities, since, runs.rows, runs.starts, runs.stops, *times)
+        self.arena.replace(entities, since, runs)
+        self._entities.dirty[entities] = 1
+
+    def expire(self, entities: Ints, before: Ints) -> None:
+        self.kept_from[entities] = np.maximum(self.kept_from[entities], before)
+        self.arena.drop(entities, before)
+        self._entities.dirty[entities] = 1
+
+    def unwritten(self, entities: Ints) -> Runs:
+        return self.arena.read(entities, self._dirty_from[entities], self.end[entities])
+
+    def flush(self, entities: Ints) -> None:
+        changed = entities[
+            (self._dirty_from[entities] < NEVER) & (self.kept_from[entities] < self.end[entities])
+        ]
+        if len(changed):
+            keys = self._entities.keys[changed]
+            self.shelf = self.shelf.adding(keys, self._dirty_from[changed], self.unwritten(changed).copy())
+        self._dirty_from[entities] = NEVER
+
+    def evict(self, keep: int) -> None:
+        """Frees the memory of written rows, but for about `keep` of each entity's last."""
+        runs = self.arena.runs(slice(self._entities.count))
+        entities = np.flatnonzero(runs.sizes > keep)
+        cut = np.minimum(runs[entities].tail(keep).first(NEVER), self._dirty_from[entities])
+        self._hot_from[entities] = cut
+        self.arena.drop(entities, cut)
+        self.arena.shrink()
+
+    def extent(self) -> tuple[Ints, Ints]:
+        """For each entity, the range of times in which the shelf has anything of use."""
+        everyone = slice(self._entities.count)
+        return self.kept_from[everyone].copy(), self.end[everyone].copy()
+
+    def _cold(
+        self, entities: Ints, low: Ints, high: Ints, once: bool = False
+    ) -> Iterator[tuple[Selection, Runs]]:
+        """The range's rows on the shelf, newest first. With `once`, only each entity's newest piece."""
+        if not self.shelf.segments:
+            return
+        low = np.maximum(low, self.kept_from[entities])
+        high = np.minimum(high, np.minimum(self._hot_from[entities], self.end[entities]))
+        wanted = np.flatnonzero(low < high)
+        if not len(wanted):
+            return
+        high = high[wanted]
+        for which, _, runs in self.shelf.scan(self._entities.keys[entities[wanted]], low[wanted], high):
+            if runs.total:
+                if once:
+                    high[which[runs.sizes > 0]] = BEGINNING
+                yield wanted[which], runs
+
+    def _cuts(self, entity: Ints, low: Ints, high: Ints, count: int) -> list[int]:
+        """The times of every `SLICE_ROWS`th of one entity's `count` rows."""
+        cuts: set[int] = set()
+
+        def collect(runs: Runs) -> int:
+            before = count - runs.total
+            first = -before % SLICE_ROWS if before else SLICE_ROWS
+            cuts.update(runs.rows[runs.starts[0] + first : runs.stops[0] : SLICE_ROWS, 0].tolist())
+            return before
+
+        count = collect(self.arena.read(entity, low, high))
+        for _, runs in self._cold(entity, low, high):
+            count = collect(runs)
+        return sorted(cuts)
+
+
+def bounded(costs: Ints, limit: int | None = None) -> Iterator[slice]:
+    """Consecutive slices that each cost no more than the limit, or are of one item."""
+    totals, start = costs.cumsum(), 0
+    while start < len(costs):
+        allowed = totals[start] - costs[start] + (limit or SLICE_ROWS)
+        stop = max(start + 1, int(totals.searchsorted(allowed, "right")))
+        yield slice(start, stop)
+        start = stop
+
+
+class Cursor:
+    """For each entity, a time before which some reader has dealt with all of a log's rows."""
+
+    def __init__(self, name: str, log: Log, entities: Entities) -> None:
+        self._log, self._dirty = log, entities.dirty
+        self.time = entities.register(NEVER, saved_as=name)
+
+    def rewind(self, entities: Ints, times: Ints) -> None:
+        """Goes with a change to the log."""
+        self.time[entities] = np.minimum(self.time[entities], times)
+
+    def due(self, entities: Ints, until: Ints) -> tuple[Ints, Ints]:
+        """Those of the entities that may have rows to deal with before `until`, and their `until`."""
+        behind = self.time[entities] < until
+        return entities[behind], until[behind]
+
+    def walk(self, entities: Ints, until: Ints, *, split: bool = True) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """Bounded slices of what is due, as (entities, low, high). The cursor passes each once it is taken."""
+        entities, until = self.due(entities, until)
+        if len(entities):
+            for part, high in self._log.slices(entities, self.time[entities], until, split=split):
+                low = self.time[entities[part]]
+                self.advance(entities[part], high)
+                yield entities[part], low, high
+
+    def advance(self, entities: Ints, until: Ints) -> None:
+        self.time[entities] = self._log.next_time(entities, until)
+        self._dirty[entities] = 1

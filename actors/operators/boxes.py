@@ -1,0 +1,58 @@
+"""Space-time boxes: a geohash cell and a span of time, both half-open."""
+
+import numpy as np
+
+from actors.operators.density import EVER, MAX_PRECISION, YEAR
+from routing.kernel import Bytes, helper
+from routing.machine import put_byte
+from routing.times import DAY, FIRST_TIME, LAST_TIME, calendar_date, day_number, put_datetime
+
+LONGEST_BOX = MAX_PRECISION + 2 * len("|2013-01-01 00:00:00")
+
+_BASE_32 = np.frombuffer(b"0123456789bcdefghjkmnpqrstuvwxyz", np.uint8)
+_BAR, _SPACE = b"| "
+
+
+@helper
+def _band(degrees: float, extent: float, bits: int) -> int:
+    """Which of 2**bits equal bands. Their edges are exact floats, so comparing with them undoes any rounding."""
+    bands = 1 << bits
+    width = extent / bands
+    band = int((degrees + extent / 2) * (bands / extent))
+    edge = band * width - extent / 2
+    return min(band - (degrees < edge) + (degrees >= edge + width), bands - 1)
+
+
+@helper
+def cell(lat: float, lon: float, precision: int) -> tuple[int, int]:
+    """The row and the column of a geohash cell."""
+    return _band(lat, 180.0, 5 * precision >> 1), _band(lon, 360.0, 5 * precision + 1 >> 1)
+
+
+@helper
+def time_box(time: int, span: int) -> tuple[int, int]:
+    """The start and the end of the span that holds a time."""
+    if span > 0:
+        start = time - time % span
+        return start, start + span
+    if span == EVER:
+        return FIRST_TIME, LAST_TIME
+    year, month, _ = calendar_date(time // DAY)
+    month = 1 if span == YEAR else month
+    return day_number(year, month, 1) * DAY, day_number(year, month - span, 1) * DAY
+
+
+@helper
+def put_box(out: Bytes, at: int, row: int, column: int, precision: int, start: int, end: int) -> int:
+    """Writes `dr5ru7|2013-01-01 00:00:00|2013-01-01 00:15:00`, and returns the position after it."""
+    row_bits, column_bits = 5 * precision >> 1, 5 * precision + 1 >> 1
+    digit = 0
+    for bit in range(5 * precision):
+        taken = row >> row_bits - 1 - (bit >> 1) if bit & 1 else column >> column_bits - 1 - (bit >> 1)
+        digit = (digit << 1 | taken & 1) & 31
+        put_byte(out, at + bit // 5, _BASE_32[digit])
+    at += precision
+    for edge in (start, end):
+        put_byte(out, at, _BAR)
+        at = put_datetime(out, at + 1, edge, _SPACE)
+    return at

@@ -1,0 +1,59 @@
+"""Distances on the WGS84 ellipsoid, or on the sphere of the haversine formula.
+
+Both go by the straight chord between two places, bent into an arc. On the sphere that is exact. On the
+ellipsoid it is within 0.2 mm up to `NEAR_M`, and longer distances go to PROJ.
+"""
+
+import functools
+import math
+from typing import TYPE_CHECKING
+
+from routing.kernel import Floats, helper
+
+if TYPE_CHECKING:
+    from pyproj import Geod
+
+NEAR_M = 20_000.0
+
+_MEAN_RADIUS_M = 6_371_008.8
+_EQUATOR_RADIUS_M = 6_378_137.0
+_FLATTENING = 1 / 298.257223563
+_ECCENTRICITY_SQUARED = _FLATTENING * (2 - _FLATTENING)
+_RADIANS = math.pi / 180
+_SMALL_ANGLE = 0.004  # Below it, three terms of a series are exact to the last bit.
+
+
+@helper
+def parallel(lat: float, geodesic: bool) -> tuple[float, float]:
+    """The radius of a circle of latitude, and its height above the equator's plane."""
+    sine, cosine = math.sin(lat * _RADIANS), math.cos(lat * _RADIANS)
+    if not geodesic:
+        return _MEAN_RADIUS_M * cosine, _MEAN_RADIUS_M * sine
+    normal = _EQUATOR_RADIUS_M / math.sqrt(1 - _ECCENTRICITY_SQUARED * sine * sine)
+    return normal * cosine, normal * (1 - _ECCENTRICITY_SQUARED) * sine
+
+
+@helper
+def arc(here: tuple[float, float], there: tuple[float, float], degrees_east: float) -> float:
+    """The distance between places on two `parallel`s."""
+    x = degrees_east * (_RADIANS / 2)
+    sine = x - x * x * x * (1 / 6 - x * x * (1 / 120)) if abs(x) < _SMALL_ANGLE else math.sin(x)
+    chord = math.sqrt(
+        (here[0] - there[0]) ** 2 + (here[1] - there[1]) ** 2 + 4 * here[0] * there[0] * sine * sine
+    )
+    x = chord * (0.5 / _MEAN_RADIUS_M)
+    if x < _SMALL_ANGLE:
+        return chord * (1 + x * x * (1 / 6 + x * x * (3 / 40)))
+    return 2 * _MEAN_RADIUS_M * math.asin(min(x, 1.0))
+
+
+@functools.cache
+def _ellipsoid() -> "Geod":
+    from pyproj import Geod  # Slow to import, and most runs never take a long step.
+
+    return Geod(ellps="WGS84")
+
+
+def far_geodesics(lat: Floats, lon: Floats, other_lat: Floats, other_lon: Floats) -> Floats:
+    distances: Floats = _ellipsoid().inv(lon, lat, other_lon, other_lat)[2]
+    return distances

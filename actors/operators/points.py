@@ -1,0 +1,171 @@
+"""`points`: each fix with its step, its odometers, its space-time boxes and earlier values of its fields."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from actors import events as event
+from actors.events import ORDER, READINGS, is_fix
+from actors.operators.base import Operator
+from actors.operators.boxes import LONGEST_BOX, cell, put_box, time_box
+from actors.operators.density import Density
+from actors.operators.distance import NEAR_M, arc, far_geodesics, parallel
+from routing.kernel import Bytes, Floats, Ints, Rows, blank_rows, kernel
+from routing.machine import as_float, as_word
+from routing.runs import Runs
+from routing.schema import Column, Kind, Schema, columns
+from routing.text import NULL, adopt_text, new_heap, reference, text_size
+from routing.times import SECOND
+
+#: A step faster than this, in m/s, is a jump: it is shown, and adds to no odometer.
+_MAX_SPEED = 500.0
+
+COLUMNS = (*ORDER, *READINGS, *columns(Kind.METRES, "step_m", "total_m", "jam_m"))
+_TIME, _SEQ, _LAT, _LON, _SPEED, _ACCURACY, _STEP, _TOTAL, _JAM, _KEPT = range(len(COLUMNS) + 1)
+
+
+@kernel
+def _steps(
+    events: Rows,
+    starts: Ints,
+    stops: Ints,
+    last_lat: Floats,
+    last_lon: Floats,
+    geodesic: bool,
+    points: Rows,
+    edges: Ints,
+    far: Rows,
+) -> int:
+    """Copies the fixes and measures their steps. Lists in `far` the rows left to measure, and where each is from."""
+    count = far_count = edges[0] = 0
+    for run in range(len(starts)):
+        lat, lon = last_lat[run], last_lon[run]
+        here = parallel(lat, geodesic)
+        for row in range(starts[run], stops[run]):
+            if not is_fix(events, row, starts[run]):
+                continue
+            for column in range(_SPEED):
+                points[count, column] = events[row, column]
+            points[count, _SPEED], points[count, _ACCURACY] = (
+                events[row, event.SPEED],
+                events[row, event.ACCURACY],
+            )
+            for column in range(events.shape[1] - event.KEPT):
+                points[count, _KEPT + column] = events[row, event.KEPT + column]
+            next_lat, next_lon = as_float(events[row, event.LAT]), as_float(events[row, event.LON])
+            there = parallel(next_lat, geodesic)
+            step = 0.0 if math.isnan(lat) else arc(here, there, next_lon - lon)
+            if geodesic and step > NEAR_M:
+                far[far_count, 0], far[far_count, 1], far[far_count, 2] = count, as_word(lat), as_word(lon)
+                far_count += 1
+            points[count, _STEP] = as_word(step)
+            lat, lon, here = next_lat, next_lon, there
+            count += 1
+        last_lat[run], last_lon[run], edges[run + 1] = lat, lon, count
+    return far_count
+
+
+@kernel
+def _plain_odometer(
+    points: Rows, edges: Ints, last_time: Ints, totals: Floats, jams: Floats, jam_speed: float
+) -> None:
+    for run in range(len(edges) - 1):
+        for row in range(edges[run], edges[run + 1]):
+            if last_time[run] == NULL:
+                last_time[run], totals[run], jams[run] = points[row, _TIME], 0.0, 0.0
+            step, speed = as_float(points[row, _STEP]), as_float(points[row, _SPEED])
+            seconds = (points[row, _TIME] - last_time[run]) / SECOND
+            if math.isnan(speed):
+                speed = step / seconds if seconds else math.inf
+            if step <= _MAX_SPEED * max(seconds, 1.0):
+                totals[run] += step
+                jams[run] += step if speed < jam_speed else 0.0
+            points[row, _TOTAL], points[row, _JAM] = as_word(totals[run]), as_word(jams[run])
+            last_time[run] = points[row, _TIME]
+
+
+@kernel
+def _boxes(points: Rows, precision: int, span: int, out: Ints, heap: Bytes, at: int) -> int:
+    for i in range(len(points)):
+        row, column = cell(as_float(points[i, _LAT]), as_float(points[i, _LON]), precision)
+        start, end = time_box(points[i, _TIME], span)
+        stop = put_box(heap, at, row, column, precision, start, end)
+        out[i], at = reference(at, stop), stop
+    return at
+
+
+@kernel
+def _lag(values: Ints, edges: Ints, state: Rows, first: int, depth: int, out: Ints) -> None:
+    """The `depth` words of a state from `first` on are the values before its run, oldest first."""
+    for run in range(len(edges) - 1):
+        start, size = edges[run], edges[run + 1] - edges[run]
+        for i in range(size + depth):
+            value = state[run, first + i] if i < depth else values[start + i - depth]
+            if i < size:
+                out[start + i] = value
+            else:
+                state[run, first + i - size] = value
+
+
+def lag_name(field: str, depth: int) -> str:
+    return f"{field}_lag{depth}"
+
+
+class Points(Operator):
+    name = "points"
+
+    def __init__(
+        self,
+        kept: tuple[str, ...],
+        geodesic: bool,
+        jam_speed: float,
+        boxes: Mapping[str, Density],
+        lags: Mapping[str, int],
+    ) -> None:
+        self._geodesic, self._jam_speed, self._boxes, self._lags = geodesic, float(jam_speed), boxes, lags
+        self._kept = np.arange(_KEPT, _KEPT + len(kept))
+        own = (*COLUMNS, *columns(Kind.TEXT, *kept, *boxes))
+        kinds = {column.name: column.kind for column in own}
+        lagged = (Column(lag_name(field, depth), kinds[field]) for field, depth in lags.items())
+        self.schema = Schema((*own, *lagged), key=len(ORDER))
+        self.memory = (
+            Column("time", Kind.TIME),
+            *columns(Kind.NUMBER, "lat", "lon", "total_m", "jam_m"),
+            *(
+                Column(f"{field} {back}", kinds[field])
+                for field, depth in lags.items()
+                for back in range(depth, 0, -1)
+            ),
+        )
+
+    def fold(self, events: Runs, state: Runs) -> tuple[Runs, Runs]:
+        rows, far = blank_rows(total := events.total, self.schema.width), blank_rows(total, 3)
+        edges = np.empty(len(events) + 1, np.int64)
+        last = state.column("lat"), state.column("lon")
+        far = far[: _steps(events.rows, events.starts, events.stops, *last, self._geodesic, rows, edges, far)]
+        rows = rows[: edges[-1]]
+        if len(far):
+            which, origins, floats = far[:, 0], far.view(np.float64), rows.view(np.float64)
+            floats[which, _STEP] = far_geodesics(
+                origins[:, 1], origins[:, 2], floats[which, _LAT], floats[which, _LON]
+            )
+        _plain_odometer(rows, edges, *map(state.column, ("time", "total_m", "jam_m")), self._jam_speed)
+        points = Runs(self.schema, rows, edges[:-1], edges[1:], events.text)
+        if len(self.schema.texts):
+            points, state = self._add_text(points, state)
+        for field, depth in self._lags.items():
+            values, out = (rows[:, self.schema.names.index(name)] for name in (field, lag_name(field, depth)))
+            _lag(values, edges, state.rows, state.schema.names.index(f"{field} {depth}"), depth, out)
+        return points, state
+
+    def _add_text(self, points: Runs, state: Runs) -> tuple[Runs, Runs]:
+        """Writes the boxes to a heap that points and state share, so that lags can pass between them."""
+        size = text_size(points.rows, points.starts, points.stops, self._kept) + state.text_size()
+        heap = new_heap(size + len(points.rows) * len(self._boxes) * LONGEST_BOX)
+        used = adopt_text(points.rows, points.starts, points.stops, self._kept, points.text, heap, 0)
+        used = adopt_text(state.rows, state.starts, state.stops, state.schema.texts, state.text, heap, used)
+        for name, density in self._boxes.items():
+            used = _boxes(points.rows, *density, points.column(name), heap, used)
+        return replace(points, text=heap), replace(state, text=heap)

@@ -1,0 +1,79 @@
+"""All of a shard's tables together: writing them out, and keeping them within a budget of memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from actors.entities import Entities
+from actors.log import Log, bounded
+from checkpoints import manifest
+from checkpoints.segments import SegmentStore
+from routing.kernel import Ints
+from routing.schema import Schema
+
+#: A slice of writing holds a shard up for about as long as a large batch does.
+_SLICE_ENTITIES = 1 << 14
+_SLICE_BYTES = 16 << 20
+_ROWS_TO_KEEP = (256, 64, 16, 4, 1, 0)
+
+
+class Tables:
+    def __init__(self, store: SegmentStore, stored: manifest.Tables, budget: int) -> None:
+        self.entities = Entities(store)
+        self._stored, self._budget = stored, budget
+        self._logs: list[Log] = []
+
+    def new_log(self, name: str, schema: Schema) -> Log:
+        self._logs.append(Log(name, schema, self.entities, self._stored.get(name, ())))
+        return self._logs[-1]
+
+    def load(self, shard: int, shards: int) -> None:
+        """Reads the entities. Their rows stay on disk until they are needed."""
+        self.entities.load(self._stored.get("entities", ()), shard, shards)
+
+    def by_name(self) -> dict[str, Entities | Log]:
+        return {"entities": self.entities, **{log.name: log for log in self._logs}}
+
+    @property
+    def memory(self) -> int:
+        return sum(log.arena.size for log in self._logs)
+
+    def dirty(self) -> Ints:
+        return np.flatnonzero(self.entities.dirty[: self.entities.count])
+
+    def flush(self) -> Iterator[None]:
+        """Writes what has changed, pausing after each slice. Steps may run in the pauses."""
+        dirty = self.dirty()
+        for start in range(0, len(dirty), _SLICE_ENTITIES):
+            some = dirty[start : start + _SLICE_ENTITIES]
+            sizes = np.sum([log.unwritten(some).sizes * (8 * log.schema.width) for log in self._logs], axis=0)
+            for part in bounded(sizes, _SLICE_BYTES):
+                for table in self.by_name().values():
+                    table.flush(some[part])
+                yield
+
+    def snapshot(self) -> manifest.Tables:
+        """The segments that hold the shard's whole state as it now stands."""
+        for _ in self.flush():
+            pass
+        return {name: table.shelf.segments for name, table in self.by_name().items()}
+
+    def evict(self) -> Iterator[None]:
+        """If over half the budget is used, frees written rows down to a quarter, pausing after each log."""
+        if self.memory <= self._budget // 2:
+            return
+        everyone = slice(self.entities.count)
+        sizes = [(log.arena.runs(everyone).sizes, 8 * log.schema.width) for log in self._logs]
+        for keep in _ROWS_TO_KEEP:
+            if sum(np.minimum(counts, keep).sum() * width for counts, width in sizes) <= self._budget // 4:
+                break
+        for log in self._logs:
+            log.evict(keep)
+            yield
+
+    def make_room(self) -> None:
+        """Spills at once if the budget is used up, as it is when checkpoints are off or cannot keep pace."""
+        if self.memory > self._budget:
+            self.snapshot()
+            for _ in self.evict():
+                pass
