@@ -1,0 +1,1 @@
+"""The program around the shards: settings, commands, the engine, sources, sinks and the HTTP API."""

@@ -1,0 +1,152 @@
+"""The `tarry` command. Heavy modules are imported by the command that needs them."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import uvloop
+
+from routing.errors import SettingsError, TarryError
+
+if TYPE_CHECKING:
+    from processor.settings import Settings
+
+_log = logging.getLogger("tarry")
+_T = TypeVar("_T")
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    logging.basicConfig(
+        format="%(message)s" if options.command in (_replay, _inspect) else "%(asctime)s %(message)s"
+    )
+    _log.setLevel(logging.INFO)
+    try:
+        return int(options.command(options))
+    except (TarryError, OSError) as error:
+        cause = (
+            f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
+        )
+        print(f"tarry: {cause}", file=sys.stderr)
+        return 2 if isinstance(error, SettingsError) else 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tarry",
+        description="Turns late, duplicated, badly clocked location events into per-entity results.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, function: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=function.__doc__, description=function.__doc__)
+        own.set_defaults(command=function)
+        own.add_argument("--config", type=Path, metavar="FILE.toml", help="a settings file")
+        own.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="a setting; may be repeated"
+        )
+        return own
+
+    command("run", _run)
+    replay = command("replay", _replay)
+    replay.add_argument(
+        "files", nargs="+", metavar="FILE", help="CSV, JSON Lines or Parquet; - is standard input"
+    )
+    replay.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="where to write <stream>.jsonl"
+    )
+    command("demo", _demo)
+    inspect = command("inspect", _inspect)
+    inspect.add_argument(
+        "state", nargs="?", type=Path, metavar="FOLDER", help="by default, the `state` setting"
+    )
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"tarry {version('tarry')}")
+        parser.exit()
+
+
+def _settings(options: argparse.Namespace, **defaults: Any) -> "Settings":
+    from processor.configure import load_settings
+
+    return load_settings(options.config, os.environ, options.set, defaults)
+
+
+def _until_signalled(work: Callable[[asyncio.Event], Coroutine[Any, Any, _T]]) -> _T:
+    """The first SIGTERM or SIGINT sets the event. A second ends the process at once, as a crash would."""
+
+    async def run() -> _T:
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, lambda: os._exit(_INTERRUPTED) if stop.is_set() else stop.set())
+        return await work(stop)
+
+    return uvloop.run(run())
+
+
+def _run(options: argparse.Namespace) -> int:
+    """Run the daemon."""
+    settings = _settings(options)
+    from processor.daemon import serve
+
+    _until_signalled(lambda stop: serve(settings, stop))
+    return 0
+
+
+def _replay(options: argparse.Namespace) -> int:
+    """Run files to their end, and write the final rows."""
+    started = time.monotonic()
+    settings = _settings(options, state=None, lateness="unlimited")
+    from processor.progress import progress_bar
+    from processor.replay import Replay
+    from processor.summary import summary
+
+    replay = Replay(settings, options.files, options.out)
+    with progress_bar(sum(replay.sizes.values())) as progress:
+        outcome = _until_signalled(lambda stop: replay.run(stop, progress))
+    if not outcome.complete:
+        _log.warning(
+            "Stopped. %s", "The same command resumes it." if settings.state else "The results are not whole."
+        )
+        return _INTERRUPTED
+    for line in summary(replay, outcome, time.monotonic() - started):
+        print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    if outcome.tally.read == outcome.tally.rejected:
+        _log.error("tarry: %s", "Every row was rejected." if outcome.tally.read else "The input has no rows.")
+    return int(0 < outcome.tally.read == outcome.tally.rejected)
+
+
+def _demo(options: argparse.Namespace) -> int:
+    """Run the daemon, fed by a simulated fleet with late uploads and bad clocks."""
+    from processor import demo
+
+    settings = _settings(options, **demo.DEFAULTS)
+    _until_signalled(lambda stop: demo.show(settings, stop))
+    return 0
+
+
+def _inspect(options: argparse.Namespace) -> int:
+    """Check a state folder and say what it holds. It is only read."""
+    from processor.inspection import describe, inspect
+
+    folder = options.state or _settings(options).state
+    assert folder
+    print(describe(inspect(folder), as_json=options.json))
+    return 0

@@ -1,0 +1,119 @@
+"""What every format is scanned into: records, each a series of named cells."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from routing.kernel import Bytes, Rows, blank_rows, helper, kernel
+from routing.machine import byte
+from routing.records import START, STOP, UPLOAD
+
+#: A cell is two words: its column and form, and then a reference to its text or else its value.
+FORM_BITS = 4
+FORM_MASK = (1 << FORM_BITS) - 1
+
+
+class Form(IntEnum):
+    TEXT = 0  # As it is.
+    QUOTED = 1  # With its quotes doubled, as in CSV.
+    STRING = 2  # The inside of a JSON string.
+    BARE = 3  # A JSON number or word.
+    NESTED = 4  # A JSON object or array.
+    EMPTY = 5
+    FLOAT = 6
+    INTEGER = 7
+    MOMENT = 8  # Microseconds since 1970.
+    LOCAL_MOMENT = 9  # The same, with no time zone.
+
+
+#: A scanned record: its span as in a batch, its range of cells, and its `Shape`.
+FIRST_CELL, END_CELL, SHAPE, RECORD_WORDS = range(UPLOAD + 1, UPLOAD + 5)
+
+
+class Shape(IntEnum):
+    RECORD = 0
+    UPLOAD = 1  # It wraps the records just before it.
+    NOT_JSON = 2
+    NOT_OBJECT = 3
+    OPEN_QUOTE = 4
+    TOO_FEW_CELLS = 5
+    TOO_MANY_CELLS = 6
+
+
+MAX_NESTING = 32
+SHAPE_FAULTS = {
+    Shape.NOT_JSON: f"not valid JSON, or nested more than {MAX_NESTING} deep",
+    Shape.NOT_OBJECT: "not a JSON object",
+    Shape.OPEN_QUOTE: "a quoted cell is not closed",
+    Shape.TOO_FEW_CELLS: "fewer cells than the header has columns",
+    Shape.TOO_MANY_CELLS: "more cells than the header has columns",
+}
+
+#: What a scanning kernel returns in place of a position when one of its outputs is full.
+NO_ROOM = -1
+LINE_FEED, RETURN = b"\n\r"
+
+
+@dataclass(frozen=True)
+class Scanned:
+    text: Bytes
+    names: tuple[str, ...]
+    cells: Rows
+    records: Rows
+    #: The position of the first byte that is not part of a whole record.
+    consumed: int
+
+
+class Scratch:
+    """A scanner's outputs, which are used again for the next scan."""
+
+    def __init__(self) -> None:
+        self._size = 1 << 12
+        self._allocate()
+
+    def fill(self, scan: Callable[[Rows, Rows], tuple[int, int, int]]) -> tuple[Rows, Rows, int]:
+        """`scan(cells, records)` returns how many of each it wrote, and where it stopped."""
+        while True:
+            cells, records, consumed = scan(self._cells, self._records)
+            if consumed != NO_ROOM:
+                return self._cells[:cells], self._records[:records], consumed
+            self._size *= 4
+            self._allocate()
+
+    def _allocate(self) -> None:
+        self._cells, self._records = blank_rows(8 * self._size, 2), blank_rows(self._size, RECORD_WORDS)
+
+
+@helper
+def put_cell(cells: Rows, at: int, column: int, form: int, value: int) -> None:
+    cells[at, 0], cells[at, 1] = column << FORM_BITS | form, value
+
+
+@helper
+def put_record(
+    records: Rows, at: int, start: int, stop: int, first_cell: int, end_cell: int, shape: int
+) -> None:
+    records[at, START], records[at, STOP], records[at, UPLOAD] = start, stop, -1
+    records[at, FIRST_CELL], records[at, END_CELL], records[at, SHAPE] = first_cell, end_cell, shape
+
+
+@helper
+def ends_line(char: int) -> bool:
+    return char in (LINE_FEED, RETURN)
+
+
+@helper
+def end_of_line(text: Bytes, at: int, end: int) -> int:
+    while at < end and not ends_line(byte(text, at)):
+        at += 1
+    return at
+
+
+@kernel
+def count_lines(text: Bytes, start: int, stop: int) -> int:
+    """How many lines end in the range, whichever of the three usual ways they end."""
+    count = 0
+    for at in range(start, stop):
+        char = byte(text, at)
+        count += (char == LINE_FEED) | ((char == RETURN) & (byte(text, at + 1) != LINE_FEED))
+    return count

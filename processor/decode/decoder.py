@@ -1,0 +1,201 @@
+"""Makes a batch of scanned cells. Python sees only the cells that the kernels could not read."""
+
+import functools
+import math
+import unicodedata
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import orjson
+import xxhash
+
+from processor.decode.cells import FORM_BITS, FORM_MASK, SHAPE, SHAPE_FAULTS, Form, Scanned, Shape
+from processor.decode.convert import FACTOR, FLAWS, NO_FIELD, Flaw, check_records, read_cells
+from processor.decode.fields import FIELDS, SPEED_UNITS, FieldMap
+from processor.decode.spellings import TimeReader, from_local
+from routing.kernel import Bytes, Ints, Rows, blank_rows, ints
+from routing.records import (
+    ENTITY,
+    KEPT,
+    RECEIVED,
+    SENT,
+    SEQ,
+    SPEED,
+    START,
+    TIME,
+    UPLOAD,
+    Batch,
+    Origin,
+    Verdict,
+)
+from routing.text import NULL, RAW, HeapWriter, new_heap, read_text
+from routing.times import DAY, FIRST_TIME, LAST_TIME
+
+_MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "nat", "\\n", "-"}
+_SHOWN = 60
+
+
+def _word(number: float) -> int:
+    return int(np.float64(number + 0.0).view(np.int64))
+
+
+def _is_utf8(text: Bytes) -> bool:
+    try:
+        return bool(text.max() < 128 or str(text.data, "utf-8"))
+    except UnicodeDecodeError:
+        return False
+
+
+def _json_text(text: str) -> bytes:
+    return orjson.dumps(text)[1:-1]
+
+
+class Decoder:
+    """One source's way from cells to records. `entity` names the records that name none."""
+
+    def __init__(self, fields: FieldMap, times: TimeReader, entity: str | None = None) -> None:
+        self._fields, self._times, self._entity = fields, times, entity
+        zone = fields.settings.timezone
+        self._zone = None if zone == "UTC" else ZoneInfo(zone)
+        self._columns = functools.lru_cache(16)(self._plan)
+        self._value = functools.lru_cache(1 << 14)(self._read)
+        self._spare = new_heap(32)
+
+    def decode(self, scanned: Scanned, origin: Origin, now: int, received: Ints | None = None) -> Batch:
+        """`received` has a default for each of the origin's documents."""
+        count, columns = len(scanned.records), self._columns(scanned.names)
+        records, zoneless = blank_rows(count, KEPT + len(self._fields.kept)), np.empty(count, np.uint8)
+        heap, faults = HeapWriter(scanned.text, len(scanned.text)), dict[int, str]()
+        options = _is_utf8(scanned.text), self._fields.settings.time_format is not None
+        unread, needed = blank_rows(0, 3), count
+        while needed > len(unread):
+            unread = blank_rows(needed, 3)
+            needed = read_cells(
+                *(scanned.text, scanned.cells, scanned.records, columns, *options),
+                *(ints(records.shape[1]), self._spare, records, zoneless, unread),
+            )
+        self._read_the_rest(scanned, columns, unread[:needed], records, zoneless, heap, faults)
+        if self._zone is not None:
+            self._apply_zone(self._zone, records, zoneless, faults)
+        if received is not None:
+            document = (
+                np.searchsorted([start for start, _ in origin.documents], scanned.records[:, START], "right")
+                - 1
+            )
+            records[:, RECEIVED] = np.where(
+                records[:, RECEIVED] == NULL, received[document], records[:, RECEIVED]
+            )
+
+        entity = NULL if self._entity is None else heap.add(_json_text(self._entity))
+        text, (verdicts, flaws) = heap.finish(), np.empty((2, count), np.uint8)
+        check_records(
+            *(text, scanned.cells, scanned.records, columns, entity, now, self._fields.gps_rollover),
+            *(self._spare, records, verdicts, flaws),
+        )
+        verdicts[list(faults)] = Verdict.MALFORMED
+        for row in np.flatnonzero(verdicts >= Verdict.MALFORMED).tolist():
+            if row not in faults:
+                faults[row] = (
+                    FLAWS[Flaw(flaws[row])]
+                    if flaws[row]
+                    else SHAPE_FAULTS[Shape(scanned.records[row, SHAPE])]
+                )
+        return Batch(records, verdicts, scanned.records[:, : UPLOAD + 1].copy(), text, origin, faults)
+
+    def _plan(self, names: tuple[str, ...]) -> Rows:
+        rows = []
+        for name in names:
+            use = self._fields.use(name)
+            field = NO_FIELD if use.field is None else FIELDS[use.field][0]
+            kept = NO_FIELD if use.kept is None else KEPT + use.kept
+            name_hash = xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 1
+            rows.append((field, use.rank, kept, _word(SPEED_UNITS[use.unit or "m/s"]), name_hash))
+        return np.array(rows, np.int64)
+
+    def _read_the_rest(
+        self,
+        scanned: Scanned,
+        columns: Rows,
+        unread: Rows,
+        records: Rows,
+        zoneless: Bytes,
+        heap: HeapWriter,
+        faults: dict[int, str],
+    ) -> None:
+        for (row, field, _), (head, word) in zip(
+            unread.tolist(), scanned.cells[unread[:, 2]].tolist(), strict=True
+        ):
+            column, form = head >> FORM_BITS, head & FORM_MASK
+            if form <= Form.NESTED:
+                raw = read_text(scanned.text, word)
+            else:
+                raw = repr(np.int64(word).view(np.float64).item() if form == Form.FLOAT else word).encode()
+            try:
+                value, flag = self._value(field, form, raw)
+            except ValueError as error:
+                shown = raw[:_SHOWN].decode(errors="replace")
+                faults.setdefault(row, f"{scanned.names[column]} {shown!r} {error}")
+                continue
+            if isinstance(value, bytes):
+                records[row, field] = heap.add(value, flag)
+            elif isinstance(value, float):
+                records[row, field] = _word(
+                    value * (columns[column].view(np.float64)[FACTOR] if field == SPEED else 1)
+                )
+            else:
+                records[row, field] = value
+                zoneless[row] |= flag << field
+
+    def _read(self, field: int, form: int, raw: bytes) -> tuple[bytes | int | float, int]:
+        """A field's value, with whether its text is raw or its time has no zone. A ValueError says what is wrong."""
+        try:
+            text = str(orjson.loads(b'"%s"' % raw)) if form == Form.STRING else raw.decode()
+        except ValueError:
+            raise ValueError("is not valid UTF-8 text") from None
+        text = text.replace('""', '"') if form == Form.QUOTED else text
+        if field == ENTITY or field >= KEPT:
+            if form <= Form.STRING:
+                return _json_text(text), 0
+            return self._read_kept(raw) if field >= KEPT else (self._read_id(text), 0)
+        text = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
+        if text.lower() in _MISSING:
+            return NULL, 0
+        if SENT <= field <= TIME:
+            return self._times.read(text)
+        try:
+            number = float(text.replace("_", "?"))
+        except ValueError:
+            raise ValueError("is not a number") from None
+        if field == SEQ and not (number.is_integer() and abs(number) < 2**53):
+            raise ValueError("is not a whole number")
+        if field >= SPEED and math.isinf(number):
+            raise ValueError("is not finite")
+        return int(number) if field == SEQ else number, 0
+
+    @staticmethod
+    def _read_id(text: str) -> bytes:
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise ValueError("is neither text nor a number")
+        return (str(int(number)) if number.is_integer() and not text.isdigit() else text).encode()
+
+    @staticmethod
+    def _read_kept(raw: bytes) -> tuple[bytes | int, int]:
+        if raw.lower().lstrip(b"-") in (b"nan", b"inf", b"infinity"):
+            return NULL, 0
+        try:
+            return orjson.dumps(orjson.loads(raw)), RAW
+        except ValueError:
+            raise ValueError("is not valid JSON") from None
+
+    @staticmethod
+    def _apply_zone(zone: ZoneInfo, records: Rows, zoneless: Bytes, faults: dict[int, str]) -> None:
+        for field in range(SENT, TIME + 1):
+            rows = np.flatnonzero(zoneless & 1 << field)
+            rows = rows[(records[rows, field] > FIRST_TIME + DAY) & (records[rows, field] < LAST_TIME - DAY)]
+            records[rows, field] = from_local(records[rows, field], zone)
+            for row in rows[records[rows, field] == NULL].tolist():
+                faults.setdefault(row, f"clocks in {zone} were changed at its time, so it needs a UTC offset")

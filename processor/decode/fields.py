@@ -1,0 +1,90 @@
+"""Which column is which field: by the settings, or else by the names that people usually give them."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from processor.settings import Settings
+from routing import records
+
+#: Each field's place in a record, and its usual names in order of preference, as `_plain` spells them.
+FIELDS = {
+    "entity": (
+        records.ENTITY,
+        "entity entityid vehicleid deviceid mmsi userid assetid trackerid imei icao24 unitid truckid taxiid busid "
+        "shipid vesselid driverid identifierforvendor individuallocalidentifier vehicle device user asset tracker "
+        "vin uid trackid trajid trajectoryid id",
+    ),
+    "time": (
+        records.TIME,
+        "locationtimestampsince1970 timestamp time eventtime datetime basedatetime trackedat recordedat "
+        "recordedattime fixtime gpstime devicetime timestamputc timeutc datetimeutc timestampms unixtime epoch "
+        "ts tst t loggingtime date",
+    ),
+    "lat": (records.LAT, "lat latitude locationlatitude locationlat gpslatitude gpslat"),
+    "lon": (records.LON, "lon longitude lng long locationlongitude locationlong gpslongitude gpslon"),
+    "speed": (records.SPEED, "speed locationspeed sog groundspeed gpsspeed velocity"),
+    "accuracy": (records.ACCURACY, "accuracy horizontalaccuracy locationhorizontalaccuracy accuracym"),
+    "seq": (records.SEQ, "seq sequence sequencenumber"),
+    "sent": (records.SENT, "sent sentat"),
+    "received": (records.RECEIVED, "received receivedat"),
+    "horizon": (records.HORIZON, "horizon"),
+}
+SPEED_UNITS = {"m/s": 1.0, "km/h": 1000 / 3600, "mph": 1609.344 / 3600, "knots": 1852 / 3600}
+
+_UNIT_SPELLINGS = {"m/s": "ms mps", "km/h": "kmh kph kmph", "mph": "mph", "knots": "knots kn kt kts"}
+_UNITS = {spelling: unit for unit, spellings in _UNIT_SPELLINGS.items() for spelling in spellings.split()}
+_USUAL = {
+    name: (field, rank) for field, (_, names) in FIELDS.items() for rank, name in enumerate(names.split(), 2)
+}
+_BRACKETED = re.compile(r"[(\[]([^)\]]*)[)\]]")
+
+
+class Use(NamedTuple):
+    """What is made of a column. Of several columns for one field, the one of least rank is read."""
+
+    field: str | None = None
+    rank: int = 0
+    unit: str | None = None
+    kept: int | None = None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def _recognise(name: str) -> tuple[str | None, int, str | None]:
+    """The field, the rank and the unit of speed that a name suggests."""
+    stem, bracketed = _plain(_BRACKETED.sub("", name)), _BRACKETED.search(name)
+    unit = _UNITS.get(_plain(bracketed[1])) if bracketed else None
+    for spelling, spelt in _UNITS.items():
+        if stem.endswith(spelling) and _USUAL.get(stem.removesuffix(spelling), ("",))[0] == "speed":
+            stem, unit = stem.removesuffix(spelling), spelt
+    field, rank = _USUAL.get(stem, (None, 0))
+    return field, 1 if stem == field else rank, unit or ("knots" if stem == "sog" else None)
+
+
+class FieldMap:
+    def __init__(self, settings: Settings, kept: tuple[str, ...]) -> None:
+        self.settings, self.kept, self.gps_rollover = settings.fields, kept, settings.clock.gps_rollover
+        self.chosen = {field: name for field in FIELDS if (name := getattr(self.settings, field)) is not None}
+        self._by_choice = {_plain(name) or name: field for field, name in self.chosen.items()}
+        self._kept = {_plain(name) or name: place for place, name in enumerate(kept)}
+        self.use = functools.lru_cache(4096)(self._use)
+
+    def _use(self, name: str) -> Use:
+        field, rank, unit = _recognise(name)
+        if (plain := _plain(name) or name) in self._by_choice:
+            field = self._by_choice[plain]
+            rank = -1 if name == self.chosen[field] else 0
+        elif field in self.chosen and name != field:
+            field = None  # Its own name always serves, so that devices can post beside a mapped file.
+        unit = (self.settings.speed_unit or unit or "m/s") if field == "speed" else None
+        return Use(field, rank, unit, self._kept.get(plain))
+
+    def columns(self, names: tuple[str, ...]) -> dict[str, str]:
+        """The best of some columns for each field, in the order of `FIELDS`."""
+        best = {
+            self.use(name).field: name for name in sorted(names, key=lambda name: self.use(name).rank)[::-1]
+        }
+        return {field: best[field] for field in FIELDS if field in best}

@@ -1,0 +1,312 @@
+"""Scans JSON into cells: one record, an array, JSON Lines, and uploads with `events`, in any mixture.
+
+Records are found one by one, with brackets and commas between them as mere separators. So a document can
+be cut between any two records, and a broken one costs only itself: scanning resumes on the next line, or
+at the array's next object.
+
+Helpers take the position of a thing and return the position after it, or the complement of the position
+of an error. A document ends in a zero byte, which nothing matches.
+"""
+
+import numpy as np
+import orjson
+
+from processor.decode.cells import (
+    MAX_NESTING,
+    NO_ROOM,
+    Form,
+    Scanned,
+    Scratch,
+    Shape,
+    end_of_line,
+    ends_line,
+    put_cell,
+    put_record,
+)
+from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, ints, kernel
+from routing.machine import byte, trailing_zeros, word, wrapping_add
+from routing.records import UPLOAD
+from routing.text import hash_text, length_of, read_text, reference, same_text
+
+_QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _TAB = b'"\\,: \t'
+_OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
+_ONES = 0x0101010101010101
+_LOW_BITS = 0x7F * _ONES
+_BARE_BYTES = np.array([chr(char).isalnum() or chr(char) in "+-." for char in range(128)] + [False] * 128)
+_NULL = int.from_bytes(b"null", "little")
+_EVENTS = int.from_bytes(b'"events"', "little")
+#: For each column: its name with the closing quote, and the column that came after it last time.
+_NAME, _FOLLOWER = range(2)
+#: What the scanner carries along: whether it is in an array, and how many columns and cells it has.
+_IN_ARRAY, _COLUMNS, _CELLS = range(3)
+
+
+@helper
+def _space(text: Bytes, at: int) -> int:
+    char = byte(text, at)
+    while char <= _SPACE and (char in (_SPACE, _TAB) or ends_line(char)):
+        at += 1
+        char = byte(text, at)
+    return at
+
+
+@helper
+def _at_least(eight: int, least: int) -> int:
+    """The top bit of each byte says whether that byte is at least `least`."""
+    return wrapping_add(eight & _LOW_BITS, (0x80 - least) * _ONES) | eight
+
+
+@helper
+def _string(text: Bytes, at: int) -> int:
+    """From just inside the opening quote."""
+    while True:
+        eight = word(text, at)
+        plain = (
+            _at_least(eight, _SPACE)
+            & _at_least(eight ^ _QUOTE * _ONES, 1)
+            & _at_least(eight ^ _BACKSLASH * _ONES, 1)
+        )
+        count = trailing_zeros(~(plain | _LOW_BITS)) >> 3
+        at += count
+        if count < 8:
+            if byte(text, at) == _QUOTE:
+                return at + 1
+            if byte(text, at) != _BACKSLASH:
+                return ~at
+            at += 1 if byte(text, at + 1) < _SPACE else 2
+
+
+@helper
+def _bare(text: Bytes, start: int) -> int:
+    at, count = start, 8
+    while count == 8:
+        eight = word(text, at)
+        numeric = _at_least(eight, ord("-")) & ~_at_least(eight, _COLON)
+        count = trailing_zeros(~(numeric | _LOW_BITS)) >> 3
+        at += count
+    while _BARE_BYTES[byte(text, at)]:
+        at += 1
+    return at if at > start else ~at
+
+
+@helper
+def _colon(text: Bytes, at: int) -> int:
+    at = _space(text, at)
+    return _space(text, at + 1) if byte(text, at) == _COLON else ~at
+
+
+@helper
+def _value(text: Bytes, at: int) -> int:
+    """Any value. Each bit of `objects` says whether one of the containers now open is an object."""
+    objects = depth = 0
+    while True:
+        if objects & 1:
+            at = _string(text, at + 1) if byte(text, at) == _QUOTE else ~at
+            at = _colon(text, at) if at >= 0 else at
+            if at < 0:
+                return at
+        char = byte(text, at)
+        if char in (_OPEN_OBJECT, _OPEN_ARRAY):
+            if depth == MAX_NESTING:
+                return ~at
+            objects, depth = objects << 1 | (char == _OPEN_OBJECT), depth + 1
+            at = _space(text, at + 1)
+            if byte(text, at) != char + 2:  # Both closing brackets are two past their opening ones.
+                continue
+        else:
+            at = _string(text, at + 1) if char == _QUOTE else _bare(text, at)
+        while at >= 0 and depth:
+            at = _space(text, at)
+            if byte(text, at) == _COMMA:
+                break
+            at = at + 1 if byte(text, at) == (_CLOSE_OBJECT if objects & 1 else _CLOSE_ARRAY) else ~at
+            objects, depth = objects >> 1, depth - 1
+        if at < 0 or not depth:
+            return at
+        at = _space(text, at + 1)
+
+
+@helper
+def _column(text: Bytes, name: int, columns: Rows, table: Ints, state: Ints) -> int:
+    """Finds or adds the column with a name. Column 0 is no column: it stands before each record's first."""
+    mask = len(table) - 1
+    slot = hash_text(text, name) & mask
+    while table[slot] and not same_text(text, columns[table[slot], _NAME], text, name):
+        slot = slot + 1 & mask
+    if not table[slot] and state[_COLUMNS] < len(columns):
+        table[slot] = state[_COLUMNS]
+        columns[table[slot], _NAME], columns[table[slot], _FOLLOWER] = name, 0
+        state[_COLUMNS] += 1
+    return table[slot]
+
+
+@helper
+def _object(
+    text: Bytes, at: int, end: int, cells: Rows, columns: Rows, table: Ints, state: Ints
+) -> tuple[int, int]:
+    """Adds an object's members as cells, as far as there is room. Also returns where its `events` are, or 0."""
+    column = events = 0
+    at = _space(text, at + 1)
+    if byte(text, at) == _CLOSE_OBJECT:
+        return at + 1, 0
+    while byte(text, at) == _QUOTE:
+        key, expected = at, columns[column, _FOLLOWER]
+        name = columns[expected, _NAME]
+        at += 1 + length_of(name)
+        if not (expected and at <= end and same_text(text, name, text, reference(key + 1, at))):
+            at = _string(text, key + 1)
+            if at < 0:
+                return at, 0
+            expected = columns[column, _FOLLOWER] = _column(
+                text, reference(key + 1, at), columns, table, state
+            )
+        column, start = expected, _colon(text, at)
+        if start < 0:
+            return start, 0
+        char = byte(text, start)
+        if char == _QUOTE:
+            at = _string(text, start + 1)
+            form, ref = Form.STRING.value, reference(start + 1, at - 1)
+        elif char in (_OPEN_OBJECT, _OPEN_ARRAY):
+            at = _value(text, start)
+            form, ref = Form.NESTED.value, reference(start, at)
+            if (
+                char == _OPEN_ARRAY
+                and word(text, key) == _EVENTS
+                and byte(text, _space(text, start + 1)) != _QUOTE
+            ):
+                form, events = Form.EMPTY.value, start
+        else:
+            at = _bare(text, start)
+            is_null = at - start == 4 and word(text, start) & 0xFFFFFFFF == _NULL
+            form, ref = Form.EMPTY.value if is_null else Form.BARE.value, reference(start, at)
+        if at < 0:
+            return at, 0
+        if state[_CELLS] < len(cells):
+            put_cell(cells, state[_CELLS], column, form, ref)
+            state[_CELLS] += 1
+        at = _space(text, at)
+        if byte(text, at) != _COMMA:
+            return (at + 1 if byte(text, at) == _CLOSE_OBJECT else ~at), events
+        at = _space(text, at + 1)
+    return ~at, 0
+
+
+@helper
+def _starts_records(text: Bytes, at: int, end: int) -> bool:
+    """Whether a line that starts with a bracket can be the start of an array of records."""
+    filled = False
+    while at < end and not ends_line(byte(text, at)):
+        if byte(text, at) == _OPEN_OBJECT:
+            return True
+        filled |= byte(text, at) not in (_OPEN_ARRAY, _CLOSE_ARRAY, _SPACE)
+        at += 1
+    return not filled
+
+
+@helper
+def _resume(text: Bytes, start: int, error: int, end: int, in_array: int) -> int:
+    at = start
+    while at < end and not ends_line(byte(text, at)):
+        if (
+            in_array
+            and at >= error
+            and byte(text, at) == _COMMA
+            and byte(text, _space(text, at + 1)) == _OPEN_OBJECT
+        ):
+            break
+        at += 1
+    return at
+
+
+@kernel
+def _scan(
+    text: Bytes, ends: Ints, final: bool, cells: Rows, records: Rows, columns: Rows, table: Ints, state: Ints
+) -> tuple[int, int, int]:
+    """Scans documents that lie end to end, each followed by its zero byte."""
+    count = at = document = 0
+    upload_start = upload_stop = upload_cells = upload_end_cells = first_event = 0
+    while True:
+        end = ends[document]
+        start = at = _space(text, at)
+        if start == end:
+            if document + 1 == len(ends):
+                return state[_CELLS], count, end
+            document, at, state[_IN_ARRAY] = document + 1, end + 1, 0
+            continue
+        if count == len(records):
+            return 0, 0, NO_ROOM
+        char, first_cell = byte(text, start), state[_CELLS]
+        if char == _CLOSE_ARRAY and upload_stop:
+            for event in range(first_event, count):
+                records[event, UPLOAD] = count
+            put_record(
+                records, count, upload_start, upload_stop, upload_cells, upload_end_cells, Shape.UPLOAD.value
+            )
+            count, at, upload_stop = count + 1, upload_stop, 0
+            continue
+        if char == _COMMA or (char == _CLOSE_ARRAY and state[_IN_ARRAY]):
+            at, state[_IN_ARRAY] = start + 1, state[_IN_ARRAY] and char == _COMMA
+            continue
+        if char == _OPEN_ARRAY and not upload_stop and _starts_records(text, start, end):
+            at, state[_IN_ARRAY] = start + 1, 1
+            continue
+
+        shape, events = Shape.RECORD.value, 0
+        if char == _OPEN_OBJECT:
+            at, events = _object(text, start, end, cells, columns, table, state)
+            if state[_CELLS] == len(cells) or state[_COLUMNS] == len(columns):
+                return 0, 0, NO_ROOM
+        else:
+            at, shape = _value(text, start), Shape.NOT_OBJECT.value
+            if at >= 0 and not upload_stop:
+                after = byte(text, _space(text, at))
+                listed = state[_IN_ARRAY] and after in (_COMMA, _CLOSE_ARRAY)
+                if not listed and (char != _QUOTE or _space(text, at) < end_of_line(text, at, end)):
+                    at = ~at
+        if at < 0:
+            error, shape, state[_CELLS] = ~at, Shape.NOT_JSON.value, first_cell
+            at = _resume(text, start, max(error, start + 1), end, state[_IN_ARRAY])
+            if not final and max(error, at) >= end:
+                return first_cell, count, start
+        elif events and not upload_stop:
+            upload_start, upload_stop, upload_cells, upload_end_cells = start, at, first_cell, state[_CELLS]
+            at, first_event = events + 1, count
+            continue
+        put_record(records, count, start, at, first_cell, state[_CELLS], shape)
+        count += 1
+
+
+def _name(text: Bytes, ref: int) -> str:
+    raw = read_text(text, ref)
+    try:
+        return str(orjson.loads(b'"' + raw))
+    except orjson.JSONDecodeError:
+        return raw[:-1].decode(errors="replace")
+
+
+class JsonScanner:
+    def __init__(self, in_array: bool = False) -> None:
+        #: Whether the last scan stopped inside an array.
+        self.in_array = in_array
+        self._scratch = Scratch()
+        self._columns = blank_rows(64, 2)
+        self._state = ints(3)
+
+    def scan(self, text: Bytes, ends: Ints, final: bool) -> Scanned:
+        """Unless `final`, a record that the end cuts short is left for the next scan."""
+        cells, records, consumed = self._scratch.fill(lambda *out: self._attempt(text, ends, final, *out))
+        self.in_array = bool(self._state[_IN_ARRAY]) and not final
+        names = (_name(text, ref) for ref in self._columns[1 : self._state[_COLUMNS], _NAME].tolist())
+        return Scanned(text, ("", *names), cells, records, consumed)
+
+    def _attempt(
+        self, text: Bytes, ends: Ints, final: bool, cells: Rows, records: Rows
+    ) -> tuple[int, int, int]:
+        while True:
+            self._columns[0], self._state[:] = 0, (self.in_array, 1, 0)
+            table = ints(2 * len(self._columns))
+            result = _scan(text, ends, final, cells, records, self._columns, table, self._state)
+            if self._state[_COLUMNS] < len(self._columns):
+                return result
+            self._columns = blank_rows(8 * len(self._columns), 2)

@@ -1,0 +1,163 @@
+"""Reads numbers and times in their usual spellings. A helper returns `UNREAD` for any other."""
+
+import math
+
+import numpy as np
+
+from routing.digits import put_integer
+from routing.kernel import Bytes, helper
+from routing.machine import as_word, byte, put_byte, strtod, unsigned_divide
+from routing.text import NULL
+from routing.times import DAY, HOUR, MINUTE, SECOND, day_number
+
+UNREAD = NULL + 1
+
+_ZERO, _MINUS, _PLUS, _POINT, _COMMA, _COLON, _SLASH, _SPACE = b"0-+.,:/ "
+_LOWER = 0x20
+_FULL = 920_000_000_000_000_000  # A mantissa this large has no room for another digit.
+_POWERS = np.array([10**n for n in range(19)])
+_FLOAT_POWERS = np.array([10.0**n for n in range(23)])
+_MONTH_DAYS = np.array([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
+_UTC, _GMT = (int.from_bytes(name, "big") for name in (b"utc", b"gmt"))
+
+
+@helper
+def _digit(text: Bytes, at: int, end: int) -> int:
+    value = byte(text, at) - _ZERO
+    return value if at < end and 0 <= value <= 9 else -1
+
+
+@helper
+def decimal(text: Bytes, at: int, end: int, comma: bool) -> tuple[int, int]:
+    """A number as mantissa * 10**exponent, to 18 digits or so. With `comma`, that may stand for the point."""
+    negative = byte(text, at) == _MINUS
+    at += negative or byte(text, at) == _PLUS
+    mantissa = exponent = count = decimals = 0
+    while at < end:
+        value = byte(text, at) - _ZERO
+        if 0 <= value <= 9:
+            count += 1
+            if mantissa < _FULL:
+                mantissa, exponent = mantissa * 10 + value, exponent - decimals
+            else:
+                exponent += 1 - decimals
+        elif not decimals and (value == _POINT - _ZERO or (comma and value == _COMMA - _ZERO)):
+            decimals = 1
+        else:
+            break
+        at += 1
+    if at + 1 < end and byte(text, at) | _LOWER == ord("e"):
+        sign, power = byte(text, at + 1), 0
+        at += 1 + (at + 2 < end and sign in (_MINUS, _PLUS))
+        while _digit(text, at, end) >= 0 and power < 1000:
+            power, at = power * 10 + _digit(text, at, end), at + 1
+        exponent += -power if sign == _MINUS else power
+    if at != end or not count:
+        return UNREAD, 0
+    return -mantissa if negative else mantissa, exponent
+
+
+@helper
+def to_float(mantissa: int, exponent: int, spare: Bytes) -> int:
+    """The nearest float, as a word. One division rounds correctly when both its operands are exact."""
+    if mantissa == UNREAD:
+        return UNREAD
+    if abs(mantissa) <= 2**53 and -len(_FLOAT_POWERS) < exponent <= 0:
+        return as_word(mantissa / _FLOAT_POWERS[-exponent])
+    at = put_integer(spare, 0, mantissa)
+    put_byte(spare, at, ord("e"))
+    put_byte(spare, put_integer(spare, at + 1, exponent), 0)
+    value = strtod(spare)
+    return as_word(value + 0.0) if math.isfinite(value) else UNREAD
+
+
+@helper
+def to_integer(mantissa: int, exponent: int) -> int:
+    while exponent < 0 and mantissa % 10 == 0:
+        mantissa, exponent = mantissa // 10, exponent + 1
+    while exponent > 0 and abs(mantissa) < _FULL:
+        mantissa, exponent = mantissa * 10, exponent - 1
+    return UNREAD if exponent else mantissa
+
+
+@helper
+def to_epoch(mantissa: int, exponent: int) -> int:
+    """Seconds, milliseconds, microseconds or nanoseconds since 1970: whichever is first to be before 5138."""
+    size, length = abs(mantissa), 0
+    if mantissa == UNREAD or not size:
+        return mantissa
+    for power in _POWERS:
+        length += size >= power
+    length += exponent
+    if length > 19:
+        return UNREAD
+    shift = exponent + (6 if length <= 11 else 3 if length <= 14 else 0 if length <= 17 else -3)
+    if shift >= 0:
+        size *= _POWERS[shift]
+    elif shift > -len(_POWERS):
+        # A fraction may be a float's approximation, so it is rounded. Nanoseconds are cut off.
+        size = unsigned_divide(size + (_POWERS[-shift] >> 1) * (length <= 17), _POWERS[-shift])
+    else:
+        size = 0
+    return -size if mantissa < 0 else size
+
+
+@helper
+def _two_digits(text: Bytes, at: int, end: int) -> int:
+    """Very negative if they are not there, so that any sum with it is too."""
+    high, low = _digit(text, at, end), _digit(text, at + 1, end)
+    return high * 10 + low if high >= 0 and low >= 0 else -(2**20)
+
+
+@helper
+def _zone(text: Bytes, at: int, end: int) -> int:
+    """The offset that ends a time: null if there is none."""
+    at += at < end and byte(text, at) == _SPACE
+    char, left = byte(text, at), end - at
+    if not left:
+        return NULL
+    name = (char << 16 | byte(text, at + 1) << 8 | byte(text, at + 2)) | _LOWER * 0x10101
+    if (left == 1 and char | _LOWER == ord("z")) or (left == 3 and name in (_UTC, _GMT)):
+        return 0
+    hours, minutes = _two_digits(text, at + 1, end), 0 if left == 3 else _two_digits(text, end - 2, end)
+    spelt = left in (3, 5) or (left == 6 and byte(text, at + 3) == _COLON)
+    if char not in (_PLUS, _MINUS) or not spelt or not (0 <= hours < 24 and 0 <= minutes < 60):
+        return UNREAD
+    return (hours * HOUR + minutes * MINUTE) * (-1 if char == _MINUS else 1)
+
+
+@helper
+def looks_dated(text: Bytes, at: int, end: int) -> bool:
+    return (
+        end - at >= 16 and byte(text, at + 4) in (_MINUS, _SLASH) and byte(text, at + 7) == byte(text, at + 4)
+    )
+
+
+@helper
+def iso_time(text: Bytes, at: int, end: int) -> tuple[int, bool]:
+    """RFC 3339 and its near variants, given that it `looks_dated`. Also says whether it has no zone."""
+    year = _two_digits(text, at, end) * 100 + _two_digits(text, at + 2, end)
+    month, day = _two_digits(text, at + 5, end), _two_digits(text, at + 8, end)
+    hour, minute, second = _two_digits(text, at + 11, end), _two_digits(text, at + 14, end), 0
+    spelt = byte(text, at + 10) | _LOWER in (_SPACE, ord("t")) and byte(text, at + 13) == _COLON
+    at, micros = at + 16, 0
+    if at < end and byte(text, at) == _COLON:
+        second, at = _two_digits(text, at + 1, end), at + 3
+        if byte(text, at) in (_POINT, _COMMA) and _digit(text, at + 1, end) >= 0:
+            at, scale = at + 1, SECOND
+            while _digit(text, at, end) >= 0:
+                scale = unsigned_divide(scale, 10)
+                micros, at = micros + _digit(text, at, end) * scale, at + 1
+    if not (
+        spelt and year > 0 and 1 <= month <= 12 and 0 <= hour < 24 and 0 <= minute < 60 and 0 <= second <= 60
+    ):
+        return UNREAD, False
+    date, offset = day_number(year, month, day), _zone(text, at, end)
+    if (
+        offset == UNREAD
+        or not 1 <= day <= _MONTH_DAYS[month]
+        or (month == 2 and date == day_number(year, 3, 1))
+    ):
+        return UNREAD, False
+    time = date * DAY + hour * HOUR + minute * MINUTE + second * SECOND + micros
+    return (time, True) if offset == NULL else (time - offset, False)

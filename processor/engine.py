@@ -1,0 +1,262 @@
+"""The engine: router, journal, shard actors and publisher, with checkpoints, recovery and rescaling.
+
+    source -> submit -> router -> journal -> actors -> publisher -> outputs
+
+Every queue on the way is bounded, so a slow output in the end makes `submit` wait. Any failure ends the
+whole engine, commits nothing, and leaves the next start to recover from the checkpoint and the journal.
+"""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import orjson
+
+from actors.actor import Actor
+from actors.changes import Plan
+from actors.shard import Shard
+from checkpoints.folder import StateFolder
+from checkpoints.manifest import Manifest
+from processor import upkeep
+from processor.publisher import Publisher, Step, deliver
+from processor.sinks.output import Output
+from routing.entry import Entry
+from routing.errors import SettingsError
+from routing.horizons import TimeRules, Watermark
+from routing.kernel import Bytes
+from routing.router import Parcel, Router, no_progress
+from routing.slots import route
+from routing.times import SECOND, wall_clock
+
+_log = logging.getLogger("tarry")
+_T = TypeVar("_T")
+#: A journal of this size brings the next checkpoint forward, which bounds the time to recover.
+_JOURNAL_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Setup:
+    plan: Plan
+    #: The settings that stored state depends on.
+    shape: dict[str, Any]
+    rules: TimeRules
+    shards: int
+    #: Without a journal, the sources must be able to read again from the last checkpoint.
+    journalled: bool
+    now: Callable[[], int] = wall_clock
+
+
+class Engine:
+    """Made by `running`."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        folder: StateFolder,
+        manifest: Manifest,
+        tasks: asyncio.TaskGroup,
+        threads: Executor,
+    ) -> None:
+        self.setup, self._folder, self._tasks, self._threads = setup, folder, tasks, threads
+        self.router = Router(manifest.progress, setup.rules)
+        self.publisher = Publisher(manifest, [], threads)
+        self.actors: list[Actor] = []
+        self.checkpoints, self.checkpoint_seconds, self.checkpointed_at = 0, 0.0, 0.0
+        self._actor_tasks: list[asyncio.Task[None]] = []
+        #: Entries pass one at a time, and so do checkpoints.
+        self._turn, self._checkpointing = asyncio.Lock(), asyncio.Lock()
+        self._journal_full = asyncio.Event()
+        self._failed = False
+
+    async def submit(self, parcel: Parcel, *, sweep: bool = False) -> asyncio.Future[Bytes]:
+        """On return the records are durable. The future has their verdicts, once their rows are written."""
+        async with self._turn:
+            return await self._append(self.router.take(parcel, self.setup.now(), sweep=sweep))
+
+    async def tick(self) -> None:
+        """Lets the stream clock run, and waits until what the horizons have passed is final."""
+        async with self._turn:
+            entry = self.router.tick(self.setup.now())
+            published = entry and await self._append(entry)
+        if published:
+            await published
+
+    async def finish(self) -> None:
+        """Ends all input, for good, and waits until every row is final."""
+        async with self._turn:
+            published = await self._append(self.router.close(self.setup.now()))
+        await published
+
+    async def drain(self) -> None:
+        await (await self.publisher.barrier())
+
+    async def checkpoint(self) -> None:
+        async with self._checkpointing:
+            started = time.monotonic()
+            await upkeep.write_ahead(self.actors)
+            async with self._turn:
+                commit = await self._cut()
+            await commit(len(self.actors))
+            self.checkpoints += 1
+            self.checkpoint_seconds, self.checkpointed_at = time.monotonic() - started, time.time()
+
+    async def keep_checkpointing(self, every: int, stop: asyncio.Event) -> None:
+        """Returns when `stop` is set, but never in the middle of a checkpoint."""
+        stopping = self.spawn(stop.wait())
+        stopping.add_done_callback(lambda _: self._journal_full.set())
+        while not stop.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._journal_full.wait(), min(every / SECOND, 1e9))
+            self._journal_full.clear()
+            if not stop.is_set():
+                await self.checkpoint()
+                await self.tidy()
+
+    async def tidy(self) -> None:
+        async with self._checkpointing:
+            await upkeep.tidy(self.actors, self.checkpoints, self._threads)
+
+    async def rescale(self, shards: int) -> None:
+        """Input waits meanwhile: for what changed during the checkpoint, and for the new shards to load."""
+        async with self._checkpointing:
+            await upkeep.write_ahead(self.actors)
+            async with self._turn:
+                manifest = await (await self._cut())(shards)
+                if shards != len(self.actors):
+                    await self._stop_actors()
+                    await self._start_actors(manifest)
+
+    def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        """Runs a task whose failure is the engine's, and which the engine's failure cancels."""
+        return self._tasks.create_task(work)
+
+    async def off_loop(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    async def _append(self, entry: Entry) -> asyncio.Future[Bytes]:
+        if self._failed:
+            raise asyncio.CancelledError
+        self._failed = True  # Until the entry is through: nothing may follow one that was lost on the way.
+        if self.setup.journalled:
+            await self.off_loop(self._folder.journal.append, entry)
+            if self._folder.journal.size > _JOURNAL_BYTES:
+                self._journal_full.set()
+        verdicts = await self._dispatch(entry)
+        self._failed = False
+        return verdicts
+
+    async def _dispatch(self, entry: Entry) -> asyncio.Future[Bytes]:
+        shares = route(entry.batch, len(self.actors))
+        channels = list({output.channel for output in self.publisher.outputs})
+        replies = [
+            await actor.tell(functools.partial(deliver, entry=entry, rows=rows, channels=channels))
+            for actor, rows in zip(self.actors, shares, strict=True)
+        ]
+        step = Step(entry, shares, replies, asyncio.get_running_loop().create_future())
+        await self.publisher.follow(step)
+        return step.verdicts
+
+    async def _cut(self) -> Callable[[int], Coroutine[Any, Any, Manifest]]:
+        """Begins a checkpoint between two entries. Returns the rest of it, which input need not wait for."""
+        if self._failed:
+            raise asyncio.CancelledError
+        folder, progress, older_files = self._folder, self.router.progress, self._folder.store.numbers()
+        # 1. Later entries go to a new journal file.
+        await self.off_loop(folder.journal.roll, progress.entry + 1)
+        # 2. Each shard, on reaching this point, writes what it has not yet written.
+        snapshots = [await actor.send(lambda shard: shard.tables.snapshot()) for actor in self.actors]
+        barrier = await self.publisher.barrier()
+
+        async def commit(shards: int) -> Manifest:
+            tables = [(await snapshot.get()).value for snapshot in snapshots]
+            manifest = Manifest(self.setup.shape, progress, tables, *await barrier)
+            if shards != len(tables):
+                manifest = manifest.rescaled(shards)
+            # 3. The outputs are made durable, as far as this point at least.
+            for output in self.publisher.outputs:
+                await self.off_loop(output.sync)
+            # 4. So are the segments. 5. The manifest is replaced. 6. What it does not need is deleted.
+            await self.off_loop(folder.commit, manifest, older_files)
+            return manifest
+
+        return commit
+
+    async def _recover(self, manifest: Manifest, outputs: list[Output]) -> None:
+        """Repeats the journal on the shards that wrote it, and only then changes their number or the outputs."""
+        known = [output for output in outputs if output.name in manifest.outputs]
+        for output in known:
+            await self.off_loop(output.open, manifest.outputs[output.name])
+        self.publisher.outputs = known
+        await self._start_actors(manifest)
+        progress = manifest.progress
+        entries = self._folder.journal.read(progress.entry + 1, repair=True)
+        while entry := await self.off_loop(next, entries, None):
+            await self._dispatch(entry)
+            progress = entry.after
+        await self.drain()
+        if repeated := progress.entry - manifest.progress.entry:
+            _log.info("Recovered %d entries from the journal.", repeated)
+        self.router = Router(progress, self.setup.rules)
+        for output in outputs:
+            await self.off_loop(output.recovered if output in known else functools.partial(output.open, None))
+        self.publisher.outputs = outputs
+        await self.rescale(self.setup.shards)
+
+    async def _start_actors(self, manifest: Manifest) -> None:
+        build, count = functools.partial(Shard, self.setup.plan, self._folder.store), len(manifest.shards)
+        self.actors = [
+            Actor(n, functools.partial(build, tables, n, count)) for n, tables in enumerate(manifest.shards)
+        ]
+        self._actor_tasks = [self.spawn(actor.run()) for actor in self.actors]
+        self.publisher.watermarks = manifest.watermarks
+        self.publisher.sizes = [await actor.ask(lambda shard: shard.size) for actor in self.actors]
+
+    async def _stop_actors(self) -> None:
+        for task in self._actor_tasks:
+            task.cancel()
+        await asyncio.wait(self._actor_tasks)
+
+
+def _first_checkpoint(setup: Setup, folder: StateFolder) -> Manifest:
+    streams = ["events", *(operator.name for operator in setup.plan.operators)]
+    watermarks = [dict.fromkeys(streams, Watermark())] * setup.shards
+    manifest = Manifest(setup.shape, no_progress(), [{}] * setup.shards, watermarks, {}, {})
+    folder.journal.roll(1)
+    folder.commit(manifest, set())
+    return manifest
+
+
+def _check_fit(folder: StateFolder, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    for key in [key for key in stored if key in wanted and stored[key] != wanted[key]][:1]:
+        was, now = (orjson.dumps(shape[key]).decode() for shape in (stored, wanted))
+        raise SettingsError(
+            f"The state in {folder.path} was made with {key} = {was}, and does not fit {key} = {now}. "
+            "Change that back, or give this run a new state folder."
+        )
+
+
+@asynccontextmanager
+async def running(setup: Setup, folder: StateFolder, outputs: list[Output]) -> AsyncIterator[Engine]:
+    """Recovers an engine and runs it. Leaving stops it where it is: checkpoint first to spare the next start."""
+    manifest = folder.read() or _first_checkpoint(setup, folder)
+    _check_fit(folder, manifest.shape, setup.shape)
+    with ExitStack() as closing:
+        for output in outputs:
+            closing.callback(output.close)
+        threads = closing.enter_context(ThreadPoolExecutor(thread_name_prefix="io"))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                engine = Engine(setup, folder, manifest, tasks, threads)
+                publishing = engine.spawn(engine.publisher.run())
+                await engine._recover(manifest, outputs)
+                yield engine
+                publishing.cancel()
+                await engine._stop_actors()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from failures.exceptions[0].__cause__

@@ -1,0 +1,149 @@
+"""`tarry replay`: runs files to their end, and writes the final rows."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from io import BufferedReader
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import cast
+
+from checkpoints.folder import StateFolder, claim
+from processor import plan
+from processor.decode.fields import FieldMap
+from processor.engine import Engine, Setup, running
+from processor.settings import Settings
+from processor.sinks.files import ResultFile
+from processor.sources.files import Reader, open_reader
+from processor.tally import Tally
+from routing.clock import Backlog
+from routing.errors import InputError, SettingsError
+from routing.horizons import CLOSED
+from routing.records import Batch, empty_batch
+from routing.router import Parcel
+
+STDIN = "-"
+#: Entities are held against their horizons after about so many records. Fewer sweeps cost less, and more memory.
+SWEEP_RECORDS = 1 << 17
+
+
+@dataclass
+class Outcome:
+    tally: Tally = field(default_factory=lambda: Tally({}))
+    entities: int = 0
+    #: Each input's columns.
+    columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: False if it was stopped before the end.
+    complete: bool = False
+
+
+class Replay:
+    def __init__(self, settings: Settings, inputs: Sequence[str], out: Path) -> None:
+        if settings.state and STDIN in inputs:
+            raise SettingsError("A replay of standard input cannot be resumed, so it cannot have a state.")
+        self._settings, self._out = settings, out
+        self.sizes = {name: 0 if name == STDIN else Path(name).stat().st_size for name in inputs}
+        streams = dict.fromkeys([*settings.streams, "rejected"])
+        self.outputs = [ResultFile(out, stream, always=stream in settings.streams) for stream in streams]
+        for output in self.outputs:
+            if output.path.exists() and any(output.path.samefile(name) for name in inputs if name != STDIN):
+                raise InputError(
+                    f"{output.path} is an input, and would be written over. Choose another --out."
+                )
+        made = plan.make_plan(settings, (output.channel for output in self.outputs), provisional=False)
+        self.fields = FieldMap(settings, made.kept)
+        shape = plan.shape(settings, made) | {
+            "inputs": [_identity(Path(name)) for name in self.sizes if name != STDIN],
+            "outputs": list(streams),
+            "fields": settings.fields.model_dump(mode="json"),
+        }
+        self._setup = Setup(made, shape, plan.time_rules(settings), settings.shards, journalled=False)
+        self._wanted = ("time",) if "events" in streams else ("time", "lat", "lon")
+        self._outcome = Outcome()
+
+    async def run(self, stop: asyncio.Event, progress: Callable[[int], None]) -> Outcome:
+        """`progress` is told how many bytes have been read. With a state, `stop` leaves a checkpoint to resume."""
+        for name in self.sizes:
+            if name != STDIN and Path(name).is_file():  # Fail before anything is written over.
+                with self._reading(name):
+                    pass
+        self._out.mkdir(parents=True, exist_ok=True)
+        with self._state() as folder:
+            async with running(self._setup, folder, list(self.outputs)) as engine:
+                done = asyncio.Event()
+                if self._settings.state:
+                    checkpoints = engine.spawn(
+                        engine.keep_checkpointing(self._settings.checkpoint_every, done)
+                    )
+                await self._read_all(engine, stop, progress)
+                done.set()
+                if not stop.is_set():
+                    await engine.finish()
+                    self._outcome.complete = True
+                await engine.drain()
+                if self._settings.state:
+                    await checkpoints
+                    await engine.checkpoint()
+                self._outcome.tally = engine.publisher.tally
+                self._outcome.entities = sum(size.entities for size in engine.publisher.sizes)
+        return self._outcome
+
+    @contextmanager
+    def _state(self) -> Iterator[StateFolder]:
+        if self._settings.state is None:  # Rows that do not fit in memory still need a place.
+            with (
+                TemporaryDirectory(prefix=".tarry-", dir=self._out) as scratch,
+                claim(Path(scratch)) as folder,
+            ):
+                yield folder
+            return
+        with claim(self._settings.state) as folder:
+            manifest = folder.read()
+            if manifest and manifest.progress.floors == CLOSED:  # A finished replay has nothing to resume.
+                folder.clear()
+            yield folder
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Reader]:
+        with ExitStack() as closing:
+            file = cast(
+                BufferedReader,
+                sys.stdin.buffer if name == STDIN else closing.enter_context(Path(name).open("rb")),
+            )
+            reader = open_reader("stdin" if name == STDIN else name, file, self.fields, self._wanted)
+            self._outcome.columns[reader.name] = reader.names
+            yield reader
+
+    async def _read_all(self, engine: Engine, stop: asyncio.Event, progress: Callable[[int], None]) -> None:
+        """Each file is a partition, so that one yet to be read holds the stream clock."""
+        for name in self.sizes:
+            engine.router.clock.report(name, Backlog.ORDERED)
+        done = unswept = 0
+        for name, size in self.sizes.items():
+            with self._reading(name) as reader:
+                if position := engine.router.progress.positions.get(name):
+                    reader.seek(position)
+
+                def read(reader: Reader = reader) -> Batch | None:
+                    return reader.read(engine.setup.now())
+
+                batch = await engine.off_loop(read)
+                while batch is not None:
+                    parcel = Parcel(name, batch, Backlog.ORDERED, reader.position())
+                    progress(done + reader.offset)
+                    unswept = unswept % SWEEP_RECORDS + len(batch)
+                    reading = engine.spawn(engine.off_loop(read))
+                    await engine.submit(parcel, sweep=unswept >= SWEEP_RECORDS)
+                    batch = await reading
+                    if stop.is_set():
+                        return
+            done += size
+            if name != next(reversed(self.sizes)):
+                await engine.submit(Parcel(name, empty_batch(), Backlog.NONE))
+
+
+def _identity(path: Path) -> str:
+    status = path.stat()
+    return f"{path}, {status.st_size} bytes, changed at {status.st_mtime_ns}"

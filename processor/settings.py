@@ -1,0 +1,215 @@
+"""The settings, each with its default and its description."""
+
+import ipaddress
+import math
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+
+from actors.operators.density import parse_density
+from routing.times import DAY, HOUR, MINUTE, NEVER, SECOND, WEEK, spell_duration
+
+_DURATIONS = {"us": 1, "ms": 1000, "s": SECOND, "m": MINUTE, "min": MINUTE, "h": HOUR, "d": DAY, "w": WEEK}
+_SIZES = {"kb": 1 << 10, "mb": 1 << 20, "gb": 1 << 30}
+_LONGEST = 10_000 * 366 * DAY
+
+
+def _quantity(value: Any, units: dict[str, int], example: str) -> int:
+    term = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
+    text = str(value).strip().lower()
+    terms = re.findall(term, text)
+    if not re.fullmatch(f"(?:{term})+", text) or any(unit not in units for _, unit in terms):
+        raise ValueError(f"{value!r} is not an amount with a unit ({', '.join(units)}), such as {example}")
+    return round(sum(float(amount) * units[unit] for amount, unit in terms))
+
+
+def _duration(value: Any) -> int:
+    if value in ("unlimited", "inf", math.inf):
+        return NEVER
+    duration = 0 if value in (0, "0") else _quantity(value, _DURATIONS, "'90s', '5m' or '30d'")
+    return duration if duration < _LONGEST else NEVER
+
+
+def _density(name: str) -> str:
+    parse_density(name)
+    return name
+
+
+def _zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f"{name!r} is not a time zone such as 'Europe/Brussels'") from None
+    return name
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdigit() or int(port) > 65535:
+        raise ValueError(f"{address!r} is not an address such as '127.0.0.1:8080'")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _list(value: Any) -> Any:
+    """A bare string is a list with commas between its items."""
+    return (
+        [item.strip() for item in value.strip("[]").split(",") if item.strip()]
+        if isinstance(value, str)
+        else value
+    )
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+Duration = Annotated[int, BeforeValidator(_duration)]
+Size = Annotated[int, BeforeValidator(lambda value: _quantity(value, _SIZES, "'512MB'"))]
+DensityName = Annotated[str, AfterValidator(_density)]
+Stream = Literal["events", "points", "latest", "hangouts", "rejected"]
+Streams = Annotated[tuple[Stream, ...], BeforeValidator(_list)]
+MAX_SHARDS = 256
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, coerce_numbers_to_str=True)
+
+
+class FieldSettings(_Section):
+    entity: str | None = _setting(None, "The column with the entity's ID.")
+    time: str | None = _setting(None, "The column with the event's time.")
+    lat: str | None = _setting(None, "The column with the latitude.")
+    lon: str | None = _setting(None, "The column with the longitude.")
+    speed: str | None = _setting(None, "The column with the speed.")
+    accuracy: str | None = _setting(None, "The column with the accuracy, in metres.")
+    seq: str | None = _setting(None, "The column that orders events with one timestamp.")
+    sent: str | None = _setting(None, "The column with the time of transmission, by the device's clock.")
+    received: str | None = _setting(None, "The column with the time of arrival at the platform.")
+    horizon: str | None = _setting(None, "The column with the device's declared horizon.")
+    time_format: str | None = _setting(
+        None, "A `strptime` format, where the spelling is unusual or ambiguous."
+    )
+    timezone: Annotated[str, AfterValidator(_zone)] = _setting("UTC", "The zone of times that carry none.")
+    speed_unit: Literal["m/s", "km/h", "mph", "knots"] | None = _setting(
+        None, "The unit of the speed. By default what the column's name says, or else m/s."
+    )
+    keep: Annotated[tuple[str, ...], BeforeValidator(_list)] = _setting(
+        (), "Other fields to carry through to `events` and `points`."
+    )
+
+
+class ClockSettings(_Section):
+    tolerance: Duration = _setting("30s", "How far `received - sent` may stray before it becomes the offset.")
+    max_future: Duration = _setting("1d", "How far ahead of `received`, or of now, a time may be.")
+    grace: Duration = _setting("5m", "How long a backfill, a restart or refused load holds the stream clock.")
+    gps_rollover: bool = _setting(
+        False, "Add 1,024 weeks to times that are over 1,000 weeks before their arrival."
+    )
+
+
+class PointSettings(_Section):
+    distance: Literal["geodesic", "haversine"] = _setting("geodesic", "WGS84, or a sphere of 6,371,008.8 m.")
+    odometer: Literal["plain"] = _setting("plain", "How steps add up to `total_m`.")
+    jam_speed: float = _setting(
+        3, "Steps slower than this, in m/s, add to `jam_m`.", ge=0, allow_inf_nan=False
+    )
+    boxes: Annotated[tuple[DensityName, ...], BeforeValidator(_list)] = _setting(
+        (), "Densities of space-time boxes, each of which adds a column."
+    )
+    box_prefix: str = _setting("", "Put before each box column's name.")
+    box_suffix: str = _setting("", "Put after each box column's name.")
+    lag: dict[str, Annotated[int, Field(ge=1, le=1000)]] = _setting(
+        {}, "For each field, how many fixes back its lag column looks."
+    )
+
+
+class HangoutSettings(_Section):
+    density: DensityName = _setting("STB_GH7_10MINS", "The size of a box.")
+    min_events: int = _setting(3, "The least number of fixes in a hangout.", ge=1, le=2**40)
+    dwell: Duration = _setting("2m", "The least time from its first fix to its last.")
+    span: bool = _setting(False, "Whether a hangout may lie in two adjacent time boxes.")
+    span_percent: float = _setting(50, "The least share of its fixes that a box must hold.", ge=0, le=100)
+
+    @model_validator(mode="after")
+    def _fits_the_box(self) -> Self:
+        if self.dwell > parse_density(self.density).shortest:
+            raise ValueError(
+                f"the dwell, {spell_duration(self.dwell)}, is longer than a box of {self.density}"
+            )
+        return self
+
+
+class SourceSettings(_Section):
+    type: Literal["file"] = _setting(..., "The kind of source.")
+    path: Path = _setting(..., "A JSON Lines or CSV file to follow as it grows.")
+
+
+class SinkSettings(_Section):
+    type: Literal["file", "stdout"] = _setting(..., "The kind of sink.")
+    path: Path | None = _setting(None, "A file sink's folder.")
+    emit: Literal["updates", "final"] = _setting(
+        "updates", "Every change at once, or each row once it is final."
+    )
+    streams: Streams | None = _setting(None, "The streams for this sink. By default, `streams`.")
+
+    @model_validator(mode="after")
+    def _has_its_path(self) -> Self:
+        if (self.path is None) == (self.type == "file"):
+            raise ValueError("a file sink needs a path, and no other sink takes one")
+        return self
+
+
+class Settings(_Section):
+    state: Path | None = _setting("tarry-state", "The state folder. `replay` keeps none unless this is set.")
+    shards: int = Field(
+        default_factory=_usable_cores, description="By default, the usable cores.", ge=1, le=MAX_SHARDS
+    )
+    lateness: Duration = _setting(
+        "30d", "How far behind the stream clock an event may be. Unlimited in `replay`."
+    )
+    max_hold: Duration | None = _setting(
+        None,
+        "How far behind the stream clock a device may hold its horizon. By default, three times `lateness`.",
+    )
+    checkpoint_every: Duration = _setting("10s", "The time between checkpoints.", gt=0)
+    memory: Size = _setting(
+        "384MB", "How much memory open events and rows may take. The rest stay on disk.", gt=0
+    )
+    streams: Streams = _setting(("points", "latest", "hangouts", "rejected"), "The streams to produce.")
+    listen: str = _setting("127.0.0.1:8080", "The HTTP address. Port 0 takes any free port.")
+    token: SecretStr | None = _setting(None, "The bearer token for `/v1` routes. Required beyond loopback.")
+    fields: FieldSettings = FieldSettings()
+    clock: ClockSettings = ClockSettings()
+    points: PointSettings = PointSettings()
+    hangouts: HangoutSettings = HangoutSettings()
+    sources: tuple[SourceSettings, ...] = ()
+    sinks: tuple[SinkSettings, ...] = ()
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.max_hold is not None and self.max_hold < self.lateness < NEVER:
+            raise ValueError("max_hold must be at least the lateness")
+        if not is_loopback(split_address(self.listen)[0]) and not (
+            self.token and self.token.get_secret_value()
+        ):
+            raise ValueError(f"listening on {self.listen}, beyond loopback, needs a token")
+        for kind, items in (("sources", self.sources), ("sinks", self.sinks)):
+            paths = [item.path.resolve() for item in items if item.path]
+            if len(set(paths)) < len(paths):
+                raise ValueError(f"two {kind} have the same path")
+        return self

@@ -1,0 +1,167 @@
+"""Rows in files, exactly once."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from io import FileIO
+from pathlib import Path
+
+from checkpoints import disk
+from checkpoints.disk import Data
+from processor.sinks.output import Channel, Output
+from routing.errors import StateError
+
+_log = logging.getLogger("tarry")
+_SUFFIX = ".jsonl"
+PART_BYTES = 256 << 20
+_PART_SECONDS = 3600
+_WRITE_BEHIND = 16 << 20
+
+
+class _Appender:
+    """The end of one file. It has the system write as it goes, so that a sync finds little left to do."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = FileIO(path, "a+")
+        self.size = self._handed_over = path.stat().st_size
+        disk.sync(path.parent)
+
+    def write(self, parts: Sequence[Data]) -> None:
+        self.size += disk.write(self._file, parts)
+        if self.size - self._handed_over > _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
+            start = max(self._handed_over - 4 * _WRITE_BEHIND, 0)
+            os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+            self._handed_over = self.size
+
+    def read(self, start: int, size: int) -> bytes:
+        return os.pread(self._file.fileno(), size, start)
+
+    def truncate(self, size: int) -> None:
+        self.size = self._handed_over = self._file.truncate(size)
+
+    def sync(self) -> None:
+        os.fsync(self._file)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class ResultFile(Output):
+    """A replay's `<stream>.jsonl`. Unless `always`, the file exists only if it has rows."""
+
+    def __init__(self, folder: Path, stream: str, always: bool) -> None:
+        self.name, self.channel = stream, Channel(stream, updates=False)
+        self.path, self._always = folder / f"{stream}{_SUFFIX}", always
+        self._file: _Appender | None = None
+
+    def open(self, position: int | None) -> None:
+        self.position = position or 0
+        if not self.position:
+            self.path.unlink(missing_ok=True)
+        if self.position or self._always:
+            self._file = _Appender(self.path)
+            if self._file.size < self.position:
+                raise StateError(
+                    f"{self.path} has lost rows since the replay stopped. Delete the state to start again."
+                )
+            self._file.truncate(self.position)
+
+    def write(self, parts: Sequence[Data]) -> None:
+        self._file = self._file or _Appender(self.path)
+        self._file.write(parts)
+        self.position = self._file.size
+
+    def sync(self) -> None:
+        if self._file:
+            self._file.sync()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+class RolledFiles(Output):
+    """A stream's parts, each named by the position of its first byte.
+
+    So the newest part alone says how far the stream had got, and users may take the others away. A part is
+    synced before the next is begun.
+    """
+
+    def __init__(
+        self, folder: Path, stream: str, updates: bool, seconds: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._folder, self._seconds = folder / stream, seconds
+        self.name = f"file:{self._folder}:{'updates' if updates else 'final'}"
+        self.channel = Channel(stream, updates)
+        self._part: _Appender | None = None
+        self._start, self._begun = 0, seconds()
+        self._rolling = threading.Lock()
+
+    def open(self, position: int | None) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if parts := disk.numbered(self._folder, _SUFFIX):
+            self._start = max(parts)
+            self._part = _Appender(parts[self._start])
+        self.position = self._end if position is None else position
+        if self._part and (position is None or self._end < position):
+            _log.warning(
+                "The rows in %s do not lead up to this state's. Going on in a new part.", self._folder
+            )
+            self._roll()
+
+    def write(self, parts: Sequence[Data]) -> None:
+        for part in map(disk.as_bytes, parts):
+            if self.position < self._end:
+                part = self._skip_written(part)
+            elif (
+                not self._part
+                or self._part.size >= PART_BYTES
+                or self._seconds() - self._begun >= _PART_SECONDS
+            ):
+                self._roll()
+            if self._part and part:
+                self._part.write([part])
+                self.position += len(part)
+
+    def recovered(self) -> None:
+        if self.position < self._end:
+            raise StateError(
+                f"{self._folder} has {self._end - self.position} bytes of rows that this state never wrote. If the "
+                "state is from a backup, restore the sink's folder from the same backup, or move it away."
+            )
+
+    def sync(self) -> None:
+        with self._rolling:
+            if self._part:
+                self._part.sync()
+
+    def close(self) -> None:
+        if self._part:
+            self._part.close()
+
+    @property
+    def _end(self) -> int:
+        return self._start + self._part.size if self._part else 0
+
+    def _skip_written(self, data: memoryview) -> memoryview:
+        """What is left of some lines after those bytes that the files already have."""
+        assert self._part
+        earlier = min(max(self._start - self.position, 0), len(data))
+        self.position, data = self.position + earlier, data[earlier:]
+        written = self._part.read(self.position - self._start, len(data)) if data else b""
+        if written != data[: len(written)].tobytes():
+            _log.warning("The end of %s did not survive the crash, and is written again.", self._folder)
+            self._part.truncate(self.position - self._start)
+            return data
+        self.position += len(written)
+        return data[len(written) :]
+
+    def _roll(self) -> None:
+        self.sync()
+        with self._rolling:
+            self.close()
+            self._part = _Appender(disk.numbered_path(self._folder, self.position, _SUFFIX))
+            self._start, self._begun = self.position, self._seconds()

@@ -1,0 +1,120 @@
+"""The `file` source: follows a file of JSON Lines or CSV as it grows."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+from checkpoints.disk import checksum
+from processor.decode.fields import FieldMap
+from processor.engine import Engine
+from processor.sources.files import checked_layout
+from processor.sources.layout import find_layout
+from processor.sources.text import HEAD_BYTES, TextReader
+from routing.clock import Backlog
+from routing.records import empty_batch
+from routing.router import Parcel
+
+_log = logging.getLogger("tarry")
+POLL_SECONDS = 0.05
+_SIGNATURE_BYTES = 4096
+#: A CSV file that has this many lines and no header that Tarry can use will never have one.
+_TITLE_LINES = 5
+
+
+class FollowedFile:
+    """Its position holds a checksum of the bytes just read, to tell the same file from another in its place."""
+
+    def __init__(self, path: Path, fields: FieldMap, engine: Engine) -> None:
+        self._path, self._fields, self._engine = path, fields, engine
+        self._partition = f"file:{path}"
+        self._position = engine.router.progress.positions.get(self._partition)
+        self._file: BufferedReader | None = None
+        self._reader: TextReader | None = None
+        #: What was there on opening is in no known order.
+        self._unordered_until = 0
+        self._backlog = Backlog.UNORDERED
+        engine.router.clock.report(self._partition, self._backlog)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        try:
+            while not stop.is_set():
+                parcel = await self._engine.off_loop(self._read)
+                if len(parcel.batch) or parcel.backlog is not self._backlog:
+                    await self._engine.submit(parcel)
+                    self._backlog = parcel.backlog
+                if parcel.backlog is Backlog.NONE:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(stop.wait(), POLL_SECONDS)
+        finally:
+            if self._file:
+                self._file.close()
+
+    def _read(self) -> Parcel:
+        if self._file and self._position and not self._holds(self._file, self._position):
+            _log.warning("%s has been written over. Reading it from its start.", self._path)
+            return self._let_go()
+        if not self._reader and not self._open():
+            return Parcel(self._partition, empty_batch(), Backlog.NONE)
+        assert self._reader and self._file
+        reader, replaced = self._reader, self._is_replaced(self._file)
+        if replaced:
+            reader.stop_growing()
+        batch = reader.read(self._engine.setup.now())
+        if batch is None:
+            return self._let_go() if replaced else Parcel(self._partition, empty_batch(), Backlog.NONE)
+        self._position = {"reader": reader.position(), "signature": _signature(self._file, reader.offset)}
+        backlog = Backlog.UNORDERED if reader.offset < self._unordered_until else Backlog.ORDERED
+        return Parcel(
+            self._partition,
+            batch,
+            Backlog.NONE if reader.at_end and not replaced else backlog,
+            self._position,
+        )
+
+    def _open(self) -> bool:
+        try:
+            file = self._path.open("rb")
+        except FileNotFoundError:
+            return False
+        head = file.read(HEAD_BYTES)
+        lines = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1] if len(head) < HEAD_BYTES else head
+        layout = find_layout(self._path.name, lines, self._fields) if lines.strip() else None
+        if layout is None and len(lines.strip().splitlines()) < _TITLE_LINES:
+            file.close()
+            return False
+        self._file = file
+        if layout is None or layout.separator:
+            layout = checked_layout(str(self._path), lines, self._fields, ("time",))
+        self._reader = TextReader(str(self._path), file, head, layout, self._fields, growing=True)
+        self._unordered_until = os.fstat(file.fileno()).st_size
+        if self._position and self._holds(file, self._position):
+            self._reader.seek(self._position["reader"])
+        elif self._position:
+            _log.warning("%s is not the file that was being read. Reading it from its start.", self._path)
+            self._position = None
+        return True
+
+    def _let_go(self) -> Parcel:
+        assert self._file
+        self._file.close()
+        self._file = self._reader = self._position = None
+        return Parcel(self._partition, empty_batch(), Backlog.UNORDERED)
+
+    def _is_replaced(self, file: BufferedReader) -> bool:
+        try:
+            return not os.path.samestat(os.fstat(file.fileno()), self._path.stat())
+        except FileNotFoundError:
+            return False
+
+    @staticmethod
+    def _holds(file: BufferedReader, position: dict[str, Any]) -> bool:
+        return bool(_signature(file, position["reader"][0]) == position["signature"])
+
+
+def _signature(file: BufferedReader, offset: int) -> int:
+    size = min(offset, _SIGNATURE_BYTES)
+    return checksum([os.pread(file.fileno(), size, offset - size)]) >> 1

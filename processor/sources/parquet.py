@@ -1,0 +1,133 @@
+"""Reads Parquet, whose columns become cells with no scanning."""
+
+from collections.abc import Iterator
+from io import BufferedReader
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from processor.decode.cells import END_CELL, FIRST_CELL, FORM_BITS, RECORD_WORDS, Form, Scanned
+from processor.decode.decoder import Decoder
+from processor.decode.fields import FieldMap
+from processor.decode.spellings import TimeReader
+from processor.sources.text import entity_of_file
+from routing.errors import InputError
+from routing.kernel import Bytes, Ints
+from routing.records import START, UPLOAD, Batch, Origin
+from routing.text import NO_TEXT, references
+
+BATCH_ROWS = 1 << 16
+
+
+class ParquetReader:
+    """Every method blocks."""
+
+    def __init__(self, name: str, file: BufferedReader, size: int, fields: FieldMap) -> None:
+        try:
+            self._file = pq.ParquetFile(file, pre_buffer=False)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{name} is not a whole Parquet file: {error}") from None
+        self.name, self.names = name, tuple(self._file.schema_arrow.names)
+        self._fields, self._size, self._row = fields, size, 0
+        self._batches = self._file.iter_batches(BATCH_ROWS, use_threads=False)
+        times = TimeReader(fields.settings.time_format, self._all_times)
+        self._decoder = Decoder(fields, times, entity_of_file(name, self.names, fields))
+        self._skip = 0
+
+    @property
+    def offset(self) -> int:
+        return int(self._size * self._row // max(self._file.metadata.num_rows, 1))
+
+    def position(self) -> list[Any]:
+        return [self._row]
+
+    def seek(self, position: list[Any]) -> None:
+        (self._skip,) = position
+
+    def read(self, now: int) -> Batch | None:
+        try:
+            for table in self._batches:
+                skipped = min(max(self._skip - self._row, 0), len(table))
+                first, self._row = self._row + skipped, self._row + len(table)
+                if skipped < len(table):
+                    return self._decode(table.slice(skipped), first, now)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{self.name} cannot be read after row {self._row}: {error}") from None
+        return None
+
+    def _decode(self, table: pa.RecordBatch, first: int, now: int) -> Batch:
+        uses = [self._fields.use(name) for name in self.names]
+        # Other columns matter only to tell apart events that have no position.
+        lat = self._fields.columns(self.names).get("lat")
+        placed = lat is not None and pa.types.is_floating(table[lat].type) and _all_placed(table[lat])
+        read = [at for at, use in enumerate(uses) if use.field or use.kept is not None or not placed]
+        cells, texts = np.empty((len(table), len(read), 2), np.int64), list[Bytes]()
+        for place, at in enumerate(read):
+            column = table.column(at)
+            form, cells[:, place, 1] = _cells(
+                column, uses[at].field == "entity" or uses[at].kept is not None, texts
+            )
+            forms = (
+                np.where(column.is_null().to_numpy(False), Form.EMPTY, form) if column.null_count else form
+            )
+            cells[:, place, 0] = at << FORM_BITS | forms
+        records = np.zeros((len(table), RECORD_WORDS), np.int64)
+        records[:, START], records[:, UPLOAD] = np.arange(len(table)), -1
+        records[:, FIRST_CELL] = records[:, START] * len(read)
+        records[:, END_CELL] = records[:, FIRST_CELL] + len(read)
+        scanned = Scanned(np.concatenate([*texts, NO_TEXT]), self.names, cells.reshape(-1, 2), records, 0)
+        origin = Origin(self.name, [(0, first + 1)], content=lambda row: _content(table, row))
+        return self._decoder.decode(scanned, origin, now)
+
+    def _all_times(self) -> Iterator[bytes]:
+        for table in self._file.iter_batches(BATCH_ROWS, columns=[self._fields.columns(self.names)["time"]]):
+            yield orjson.dumps(table.column(0).to_pylist(), str)
+
+
+def _all_placed(lat: pa.Array) -> bool:
+    return not lat.null_count and bool((np.abs(lat.to_numpy()) > 0).all())
+
+
+def _content(table: pa.RecordBatch, row: int) -> dict[str, Any]:
+    return {
+        name: (
+            column.slice(row, 1).cast(pa.string())
+            if pa.types.is_temporal(column.type)
+            else column.slice(row, 1)
+        )[0].as_py()
+        for name, column in zip(table.schema.names, table.columns, strict=True)
+    }
+
+
+def _cells(column: pa.Array, as_text: bool, texts: list[Bytes]) -> tuple[Form, Ints]:
+    """A column's form and words. Its text, if any, is added to `texts`."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    kind = column.type
+    if not as_text and pa.types.is_timestamp(kind):
+        micros = column.cast(pa.timestamp("us", kind.tz), safe=False).cast(pa.int64())
+        return Form.MOMENT if kind.tz else Form.LOCAL_MOMENT, micros.fill_null(0).to_numpy()
+    if not as_text and pa.types.is_floating(kind):
+        return Form.FLOAT, column.cast(pa.float64()).to_numpy(False).view(np.int64)
+    if not as_text and pa.types.is_integer(kind) and kind != pa.uint64():
+        return Form.INTEGER, column.cast(pa.int64()).fill_null(0).to_numpy()
+    form = Form.TEXT
+    if pa.types.is_nested(kind):
+        form, column = Form.NESTED, pa.array([orjson.dumps(value, str) for value in column.to_pylist()])
+    elif not (
+        pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
+    ):
+        numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+        form, column = (
+            Form.BARE if numeric or pa.types.is_boolean(kind) else form,
+            column.cast(pa.large_string()),
+        )
+    column = column.cast(pa.large_binary())
+    _, offsets, data = column.buffers()
+    edges = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
+    words = references(edges - edges[0] + sum(map(len, texts)))
+    texts.append(np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]])
+    return form, words

@@ -1,0 +1,139 @@
+"""Records that devices push. Whatever piles up while the journal is being written becomes one batch."""
+
+import asyncio
+import functools
+from collections import deque
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from processor.decode.decoder import Decoder
+from processor.decode.fields import FieldMap
+from processor.decode.json_scan import JsonScanner
+from processor.decode.spellings import TimeReader
+from processor.engine import Engine
+from processor.sinks.rejected import detail
+from routing.clock import Backlog
+from routing.kernel import Bytes
+from routing.records import REJECTIONS, START, Batch, Origin, Verdict
+from routing.router import Parcel
+from routing.text import heap_of
+
+PARTITION = "http"
+#: Bytes of uploads that may wait, and that one batch may have.
+PILE_BYTES = 32 << 20
+_BATCH_BYTES = 4 << 20
+_ERRORS_SHOWN = 10
+
+
+class FullError(Exception):
+    """Not taken, and nothing is wrong with it: try again later."""
+
+
+class Upload(NamedTuple):
+    #: JSON, in any of its forms.
+    body: bytes
+    received: int
+    backfill: bool
+    receipt: asyncio.Future[dict[str, Any]]
+
+
+class Uploads:
+    def __init__(self, fields: FieldMap, engine: Engine, grace: int) -> None:
+        self._engine, self._grace = engine, grace
+        self._scanner, self._decoder = JsonScanner(), Decoder(fields, TimeReader(fields.settings.time_format))
+        self._pile: deque[Upload] = deque()
+        self.waiting_bytes = self.refused = 0
+        self._arrived, self._closed = asyncio.Event(), False
+        engine.router.clock.report(PARTITION, Backlog.NONE)
+        if engine.router.clock.has_read(PARTITION):
+            self._hold("devices may have a backlog from before the restart")
+
+    def take(self, body: bytes, *, backfill: bool) -> asyncio.Future[dict[str, Any]]:
+        """The future has the receipt, once the records are durable and their rows are written."""
+        if self._closed or (self._pile and self.waiting_bytes + len(body) > PILE_BYTES):
+            self.refuse()
+            raise FullError
+        if backfill:
+            self._hold("a backfill")
+        upload = Upload(body, self._engine.setup.now(), backfill, asyncio.get_running_loop().create_future())
+        self._pile.append(upload)
+        self.waiting_bytes += len(body)
+        self._engine.router.clock.report(PARTITION, Backlog.ORDERED)
+        self._arrived.set()
+        return upload.receipt
+
+    def refuse(self) -> None:
+        self.refused += 1
+        self._hold("devices may have a backlog from refused load")
+
+    def close(self) -> None:
+        """`run` returns once all that was taken is in the journal."""
+        self._closed = True
+        self._arrived.set()
+
+    async def run(self) -> None:
+        while self._pile or not self._closed:
+            await self._arrived.wait()
+            self._arrived.clear()
+            while self._pile:
+                await self._submit(self._next_uploads())
+
+    def _next_uploads(self) -> list[Upload]:
+        uploads, size = [self._pile.popleft()], 0
+        while self._pile and size < _BATCH_BYTES and self._pile[0].backfill == uploads[0].backfill:
+            uploads.append(self._pile.popleft())
+            size += len(uploads[-1].body)
+        return uploads
+
+    async def _submit(self, uploads: list[Upload]) -> None:
+        batch = await self._engine.off_loop(self._decode, uploads)
+        if uploads[0].backfill:
+            self._hold("a backfill")
+        self.waiting_bytes -= sum(len(upload.body) for upload in uploads)
+        verdicts = await self._engine.submit(
+            Parcel(PARTITION, batch, Backlog.ORDERED if self._pile else Backlog.NONE)
+        )
+        verdicts.add_done_callback(functools.partial(_answer, uploads, batch))
+
+    def _decode(self, uploads: list[Upload]) -> Batch:
+        starts = list(accumulate((len(upload.body) + 1 for upload in uploads), initial=0))
+        text = heap_of(b"\0".join(upload.body for upload in uploads))
+        scanned = self._scanner.scan(text, np.array(starts[1:]) - 1, True)
+        received = None if uploads[0].backfill else np.array([upload.received for upload in uploads])
+        origin = Origin(PARTITION, [(start, 1) for start in starts[:-1]])
+        return self._decoder.decode(scanned, origin, self._engine.setup.now(), received)
+
+    def _hold(self, reason: str) -> None:
+        self._engine.router.clock.hold(reason, self._engine.setup.now() + self._grace)
+
+
+def _answer(uploads: list[Upload], batch: Batch, done: asyncio.Future[Bytes]) -> None:
+    verdicts = done.result()
+    owners = (
+        np.searchsorted([start for start, _ in batch.origin.documents], batch.spans[:, START], "right") - 1
+    )
+    counts = np.bincount(owners * len(Verdict) + verdicts, minlength=len(uploads) * len(Verdict))
+    firsts = owners.searchsorted(np.arange(len(uploads) + 1)).tolist()
+    for number, (upload, count) in enumerate(
+        zip(uploads, counts.reshape(len(uploads), -1).tolist(), strict=True)
+    ):
+        receipt: dict[str, Any] = {
+            "accepted": count[Verdict.ACCEPTED],
+            "duplicates": count[Verdict.DUPLICATE],
+        }
+        receipt["rejected"] = {reason.name.lower(): count[reason] for reason in REJECTIONS if count[reason]}
+        if receipt["rejected"]:
+            own = verdicts[firsts[number] : firsts[number + 1]]
+            rows = np.flatnonzero(own != Verdict.WRAPPER)
+            receipt["errors"] = [
+                {
+                    "record": place,
+                    "reason": Verdict(own[rows[place]]).name.lower(),
+                    "detail": detail(batch, verdicts, firsts[number] + int(rows[place])),
+                }
+                for place in np.flatnonzero(own[rows] >= Verdict.MALFORMED)[:_ERRORS_SHOWN].tolist()
+            ]
+        if not upload.receipt.cancelled():
+            upload.receipt.set_result(receipt)

@@ -1,0 +1,94 @@
+"""What `tarry replay` prints when it is done."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import orjson
+
+from actors import lags
+from actors.changes import Op
+from processor.decode.fields import FieldMap
+from processor.replay import Outcome, Replay
+from processor.sinks.files import ResultFile
+from processor.sources.text import entity_of_file
+from processor.tally import Tally
+from routing.records import REJECTIONS, Verdict
+from routing.times import DAY, HOUR, MINUTE, WEEK, spell_duration
+
+_WITHIN = {"a minute": MINUTE, "an hour": HOUR, "a day": DAY, "a week": WEEK}
+_LAGS = {
+    "naive_lag": "naive lag (received - time)",
+    "flight_time": "flight time (received - sent)",
+    "on_device_time": "on-device time (sent - time)",
+}
+
+
+def summary(replay: Replay, outcome: Outcome, seconds: float) -> Iterator[str]:
+    tally = outcome.tally
+    for source, names in outcome.columns.items():
+        yield f"Columns of {source}: {_mapping(source, names, replay.fields)}"
+    yield f"\nRead {tally.read:,} rows of {outcome.entities:,} entities in {seconds:.1f} s"
+    yield _line("accepted", tally.records(Verdict.ACCEPTED))
+    yield _line("duplicates", tally.records(Verdict.DUPLICATE))
+    yield _line("rejected", tally.rejected)
+    yield from (
+        _line(f"  {reason.name.lower()}", tally.records(reason))
+        for reason in REJECTIONS
+        if tally.records(reason)
+    )
+    yield "\nWrote"
+    for output in replay.outputs:
+        if output.path.exists():
+            count = tally.rejected if output.name == "rejected" else tally.rows(output.name, Op.FINAL)
+            yield f"{_line(output.name, count)}  {output.path}"
+    yield from _lags(tally)
+    yield from _lateness(tally)
+    if tally.rejected:
+        yield _first_rejected(next(output for output in replay.outputs if output.name == "rejected"))
+    if 10 < outcome.entities == tally.records(Verdict.ACCEPTED):
+        yield "\nEvery row is an entity of its own. If that column is a row number, set fields.entity."
+
+
+def _line(label: str, count: int) -> str:
+    return f"  {label:<12}{count:>14,}"
+
+
+def _mapping(source: str, names: tuple[str, ...], fields: FieldMap) -> str:
+    found = fields.columns(names)
+    if "speed" in found:
+        found["speed"] += f" ({fields.use(found['speed']).unit})"
+    if entity := entity_of_file(source, names, fields):
+        found = {"entity": f"always {entity!r}, as there is no ID column"} | found
+    return ", ".join(f"{field} = {name}" for field, name in found.items()) or "none"
+
+
+def _lags(tally: Tally) -> Iterator[str]:
+    histograms = {label: buckets for name, label in _LAGS.items() if sum(buckets := tally.histogram(name)[0])}
+    if histograms:
+        yield f"\n{'Share within':<32}" + "".join(f"{label:>10}" for label in (*_WITHIN, "negative"))
+    for label, buckets in histograms.items():
+        below, total = list(accumulate(buckets)), sum(buckets)
+        within = [
+            below[lags.EDGES.index(edge)] - below[lags.EDGES.index(-min(edge, DAY))]
+            for edge in _WITHIN.values()
+        ]
+        shares = (*within, below[lags.EDGES.index(0) - 1])
+        yield f"  {label:<30}" + "".join(f"{count / total:>10.2%}" for count in shares)
+
+
+def _lateness(tally: Tally) -> Iterator[str]:
+    buckets = tally.histogram("lateness")[0]
+    if not (total := sum(buckets)):
+        return
+    yield "\nTaken in the order read, a lateness of"
+    for edge, within in zip(lags.EDGES, accumulate(buckets), strict=False):
+        if edge == 0 or edge >= MINUTE:
+            yield f"  {spell_duration(edge):>5} would have rejected {total - within:>12,} ({1 - within / total:.2%})"
+            if within == total:
+                return
+
+
+def _first_rejected(output: ResultFile) -> str:
+    with output.path.open("rb") as file:
+        row = orjson.loads(file.readline())
+    return f"\nThe first rejected, line {row['line']} of {row['source']}, is {row['reason']}: {row['detail']}"
