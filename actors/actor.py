@@ -32,9 +32,7 @@ class Actor:
 
     def __init__(self, number: int, build: Callable[[], Shard]) -> None:
         self._number, self._build = number, build
-        self._mailbox: asyncio.Queue[tuple[Work[Any], asyncio.Queue[Reply[Any]]]] = asyncio.Queue(
-            MAILBOX_SIZE
-        )
+        self._mailbox: asyncio.Queue[tuple[Work[Any], asyncio.Queue[Reply[Any]]]] = asyncio.Queue(MAILBOX_SIZE)
 
     @property
     def waiting(self) -> int:

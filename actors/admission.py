@@ -118,10 +118,7 @@ def _suspects(
         for row in order[starts[run] : stops[run]]:
             earliest, until = where_stored(devices[entities[run]], records[row, TIME])
             if until > remembered_from[run]:
-                low[run], high[run] = (
-                    min(low[run], max(earliest, remembered_from[run])),
-                    max(high[run], until),
-                )
+                low[run], high[run] = (min(low[run], max(earliest, remembered_from[run])), max(high[run], until))
 
 
 @kernel
@@ -175,7 +172,7 @@ def _judge(
                 if not duplicate and where_stored(device, record[TIME])[1] > remembered_from:
                     if not mask:
                         mask = 3
-                        while mask < 2 * (stop - listed + stops[run] - starts[run]):
+                        while mask < 2 * (out_stops[run] - listed + stops[run] - starts[run]):
                             mask = 2 * mask + 1
                         for slot in range(mask + 1):
                             table[slot] = _FREE
@@ -196,9 +193,7 @@ def _judge(
                     verdict = Verdict.FUTURE.value
                 else:
                     _observe_lags(record, time, histograms)
-                    verdict = (
-                        Verdict.LATE.value if time < max(horizon, FIRST_TIME) else Verdict.ACCEPTED.value
-                    )
+                    verdict = Verdict.LATE.value if time < max(horizon, FIRST_TIME) else Verdict.ACCEPTED.value
                 if verdict == Verdict.ACCEPTED.value:
                     _accept(record, time, clock, device, out[stop])
                     note_stored(device, record[TIME], time - record[TIME], remembered_from)
@@ -248,9 +243,7 @@ class Admission:
     ) -> Iterator[tuple[Ints, Runs]]:
         """Yields entities with their accepted events, unsorted. `floors` are those before the records."""
         low, high = blank_rows(2, len(grouped.entities))
-        _suspects(
-            records, *grouped, self._devices.values, self.remembered_from(grouped.entities, floors), low, high
-        )
+        _suspects(records, *grouped, self._devices.values, self.remembered_from(grouped.entities, floors), low, high)
         for part, _ in self._log.slices(grouped.entities, low, high, split=False):
             some = grouped.select(part)
             known = self._log.read(some.entities, low[part], high[part])
@@ -260,22 +253,8 @@ class Admission:
             starts = out.starts + known.sizes
             stops, table = starts.copy(), np.empty(4 * sizes.max() + 4, np.int64)
             _judge(
-                *(
-                    records,
-                    *some,
-                    self._devices.values,
-                    self.declared.values,
-                    np.array([*rules, *floors, now]),
-                ),
-                *(
-                    out.rows,
-                    out.starts,
-                    stops,
-                    table,
-                    findings.verdicts,
-                    findings.counts,
-                    findings.histograms,
-                ),
+                *(records, *some, self._devices.values, self.declared.values, np.array([*rules, *floors, now])),
+                *(out.rows, out.starts, stops, table, findings.verdicts, findings.counts, findings.histograms),
             )
             accepted = stops > starts
             yield some.entities[accepted], out.spanning(starts[accepted], stops[accepted])

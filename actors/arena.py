@@ -15,9 +15,7 @@ _LEAST_ROWS = 1 << 10
 
 
 @kernel
-def _window(
-    rows: Rows, blocks: Rows, entities: Ints, low: Ints, high: Ints, starts: Ints, stops: Ints
-) -> None:
+def _window(rows: Rows, blocks: Rows, entities: Ints, low: Ints, high: Ints, starts: Ints, stops: Ints) -> None:
     for i in range(len(entities)):
         stop = blocks[entities[i], _STOP]
         starts[i] = find_time(rows, blocks[entities[i], _START], stop, low[i])
@@ -98,9 +96,7 @@ class Arena:
             self._repack_rows(runs[rest].total + self.runs(entities[rest]).total * 3 // 2)
         if len(texts := self._schema.texts):
             stops = self.runs(entities).stops
-            self._used = adopt_text(
-                self._rows, stops - runs.sizes, stops, texts, runs.text, self._text, self._used
-            )
+            self._used = adopt_text(self._rows, stops - runs.sizes, stops, texts, runs.text, self._text, self._used)
 
     def shrink(self) -> None:
         self._repack_rows(0)
@@ -122,6 +118,4 @@ class Arena:
     def _repack_text(self, spare: int) -> None:
         live = self.runs(slice(self._entities.count))
         self._text = new_heap(2 * (live.text_size() + spare) + 8 * len(live))
-        self._used = adopt_text(
-            live.rows, live.starts, live.stops, self._schema.texts, live.text, self._text, 0
-        )
+        self._used = adopt_text(live.rows, live.starts, live.stops, self._schema.texts, live.text, self._text, 0)

@@ -27,10 +27,7 @@ def where_stored(device: Ints, reported: int) -> tuple[int, int]:
     low, high = NEVER, BEGINNING
     for at in range(_STRETCHES, _END, _STRETCH_WORDS):
         if device[at + _LOW] <= reported <= device[at + _HIGH]:
-            low, high = (
-                min(low, reported + device[at + _LEAST]),
-                max(high, reported + device[at + _GREATEST] + 1),
-            )
+            low, high = (min(low, reported + device[at + _LEAST]), max(high, reported + device[at + _GREATEST] + 1))
     return low, high
 
 

@@ -90,9 +90,7 @@ def _intern(
         name, name_hash = records[rows[i], ENTITY], records[rows[i], HASH]
         slot = name_hash & mask
         entity = table[slot]
-        while entity != _FREE and not (
-            hashes[entity] == name_hash and same_text(heap, names[entity], text, name)
-        ):
+        while entity != _FREE and not (hashes[entity] == name_hash and same_text(heap, names[entity], text, name)):
             slot = slot + 1 & mask
             entity = table[slot]
         if entity == _FREE:
@@ -181,9 +179,7 @@ class Entities:
 
     def load(self, segments: tuple[Segment, ...], shard: int, shards: int) -> None:
         """Takes the newest stored row of each entity in this shard's slots."""
-        words = columns(
-            Kind.INTEGER, *(name for name, saved in self._saved.items() for _ in range(saved.width))
-        )
+        words = columns(Kind.INTEGER, *(name for name, saved in self._saved.items() for _ in range(saved.width)))
         schema = Schema((Column("time", Kind.TIME), Column("name", Kind.TEXT), *words[1:]))
         self.shelf = Shelf(self.store, schema, segments)
         if not segments:
@@ -214,9 +210,7 @@ class Entities:
 
     def _restore(self, entities: Ints, runs: Runs) -> None:
         self._reserve_text(len(runs.text))
-        self._used = adopt_text(
-            runs.rows, runs.starts, runs.stops, runs.schema.texts, runs.text, self.text, self._used
-        )
+        self._used = adopt_text(runs.rows, runs.starts, runs.stops, runs.schema.texts, runs.text, self.text, self._used)
         column = _NAME_COLUMN
         for register in self._saved.values():
             words = runs.rows[:, column : column + register.width]

@@ -56,13 +56,7 @@ class Inbox:
         batch, can_wait = entry.batch, undeclared.copy()
         runs = Runs.sized(self._log.schema, grouped.stops - grouped.starts, batch.text)
         _collect(
-            batch.records,
-            *grouped[1:],
-            entry.first_arrival,
-            entry.now,
-            entry.rules.max_future,
-            runs.rows,
-            can_wait,
+            batch.records, *grouped[1:], entry.first_arrival, entry.now, entry.rules.max_future, runs.rows, can_wait
         )
         entities, runs = grouped.entities[can_wait], runs[can_wait]
         first = runs.first(NEVER)
@@ -76,8 +70,4 @@ class Inbox:
         for some, low, high in self._waiting.walk(entities, never):
             runs = self._log.read(some, low, high).copy()
             self._log.expire(some, np.minimum(high, self._log.end[some]))
-            yield (
-                runs,
-                Grouped(some, np.arange(len(runs.rows)), runs.starts, runs.stops),
-                bool(high[0] == NEVER),
-            )
+            yield (runs, Grouped(some, np.arange(len(runs.rows)), runs.starts, runs.stops), bool(high[0] == NEVER))

@@ -31,14 +31,7 @@ _LOOKAHEAD = HOUR
 
 @kernel
 def _note_change(
-    entities: Ints,
-    since: Ints,
-    rows: Rows,
-    starts: Ints,
-    stops: Ints,
-    end: Ints,
-    hot_from: Ints,
-    dirty_from: Ints,
+    entities: Ints, since: Ints, rows: Rows, starts: Ints, stops: Ints, end: Ints, hot_from: Ints, dirty_from: Ints
 ) -> None:
     for i in range(len(entities)):
         entity, empty = entities[i], starts[i] == stops[i]
@@ -113,9 +106,7 @@ class Log:
         return self.arena.read(entities, self._dirty_from[entities], self.end[entities])
 
     def flush(self, entities: Ints) -> None:
-        changed = entities[
-            (self._dirty_from[entities] < NEVER) & (self.kept_from[entities] < self.end[entities])
-        ]
+        changed = entities[(self._dirty_from[entities] < NEVER) & (self.kept_from[entities] < self.end[entities])]
         if len(changed):
             keys = self._entities.keys[changed]
             self.shelf = self.shelf.adding(keys, self._dirty_from[changed], self.unwritten(changed).copy())
@@ -135,9 +126,7 @@ class Log:
         everyone = slice(self._entities.count)
         return self.kept_from[everyone].copy(), self.end[everyone].copy()
 
-    def _cold(
-        self, entities: Ints, low: Ints, high: Ints, once: bool = False
-    ) -> Iterator[tuple[Selection, Runs]]:
+    def _cold(self, entities: Ints, low: Ints, high: Ints, once: bool = False) -> Iterator[tuple[Selection, Runs]]:
         """The range's rows on the shelf, newest first. With `once`, only each entity's newest piece."""
         if not self.shelf.segments:
             return

@@ -36,9 +36,7 @@ _LATEST_OF = "points"
 class Shard:
     """Not thread-safe: one actor owns it."""
 
-    def __init__(
-        self, plan: Plan, store: SegmentStore, stored: manifest.Tables, number: int, shards: int
-    ) -> None:
+    def __init__(self, plan: Plan, store: SegmentStore, stored: manifest.Tables, number: int, shards: int) -> None:
         self._plan = plan
         self.tables = tables = Tables(store, stored, plan.memory // shards)
         self._entities = entities = tables.entities
@@ -92,9 +90,7 @@ class Shard:
             yield from self._marks(entities[moved], before[moved], floors)
 
     def _empty_inbox(self, entities: Ints, entry: Entry, findings: Findings) -> Iterator[Change]:
-        rules = entry.rules._replace(
-            lateness=NEVER, max_future=NEVER
-        )  # These records were in time when they came.
+        rules = entry.rules._replace(lateness=NEVER, max_future=NEVER)  # These records were in time when they came.
         for records, grouped, complete in self._inbox.take(entities):
             findings_of_slice = replace(findings, verdicts=np.empty(len(records.rows), np.uint8))
             for some, accepted in self._admission.judge(
@@ -106,18 +102,12 @@ class Shard:
 
     def _admit(self, entities: Ints, accepted: Runs) -> Iterator[Change]:
         log, first, never = self._events, sort(accepted).first(NEVER), ints(len(entities), NEVER)
-        cursors = [
-            self._open["events"],
-            self._remembered,
-            *(stage.unfolded for stage in self._stages.values()),
-        ]
+        cursors = [self._open["events"], self._remembered, *(stage.unfolded for stage in self._stages.values())]
         for part, until in log.slices(entities, first, never, split=False):
             some, since, new = entities[part], first[part], accepted[part]
             later = log.read(some, since, until)
             log.replace(
-                some,
-                since,
-                sort(join(log.schema, len(some), [(ALL, later), (ALL, new)])) if later.total else new,
+                some, since, sort(join(log.schema, len(some), [(ALL, later), (ALL, new)])) if later.total else new
             )
             for cursor in cursors:
                 cursor.rewind(some, since)
@@ -147,9 +137,7 @@ class Shard:
             yield from self._close(stage, entities, horizons)
         if "events" in self._plan.finals:
             for some, low, high in self._open["events"].walk(entities, horizons):
-                yield self._change(
-                    "events", Op.FINAL, some, events.for_output(self._events.read(some, low, high))
-                )
+                yield self._change("events", Op.FINAL, some, events.for_output(self._events.read(some, low, high)))
 
         some, forgotten = self._remembered.due(entities, np.minimum(horizons, floors.undeclared))
         if len(some):
@@ -170,9 +158,7 @@ class Shard:
         for name, earlier in self._stream_horizons(before).items():
             if name in self._plan.updates:
                 moved = after[name] > np.maximum(earlier, FIRST_TIME)
-                yield self._change(
-                    name, Op.HORIZON, entities[moved], Runs.single(_MARK, after[name][moved, None])
-                )
+                yield self._change(name, Op.HORIZON, entities[moved], Runs.single(_MARK, after[name][moved, None]))
 
     def _watermarks(self, floors: Floors) -> dict[str, Watermark]:
         """Operators' horizons rise with their input's, so the entity furthest behind holds them all."""
@@ -183,9 +169,7 @@ class Shard:
         return {name: Watermark(int(times[0]), holder) for name, times in marks.items()}
 
     def _stream_horizons(self, horizons: Ints) -> dict[str, Ints]:
-        return {"events": horizons} | {
-            name: stage.operator.horizon(horizons) for name, stage in self._stages.items()
-        }
+        return {"events": horizons} | {name: stage.operator.horizon(horizons) for name, stage in self._stages.items()}
 
     def _latest(self, op: Op, entities: Ints) -> Change:
         rows = self._stages[_LATEST_OF].output.last_before(entities, ints(len(entities), NEVER))

@@ -49,9 +49,7 @@ class Stage:
 
     def revise(self, entities: Ints) -> Iterator[Revision]:
         """Brings the rows up to date with all the input, and says how they changed."""
-        for some, changed_from, never in self.unfolded.walk(
-            entities, ints(len(entities), NEVER), split=False
-        ):
+        for some, changed_from, never in self.unfolded.walk(entities, ints(len(entities), NEVER), split=False):
             front = self.operator.horizon(changed_from)
             rows = self._fold(some, changed_from, never, front, rewindable=True)
             revision = Revision(some, *difference(self.output.read(some, front, never), rows))
@@ -79,11 +77,7 @@ class Stage:
         # The save that was restored makes way for the new one, unless it is far enough from the one before
         # it, or that one has expired.
         folded = np.where(since == BEGINNING, 0, state.rows[:, _FOLDED])
-        stays = (
-            ((folded >= _SPACING) | (since <= self._saves.kept_from[entities]))
-            & (events.sizes > 0)
-            & rewindable
-        )
+        stays = ((folded >= _SPACING) | (since <= self._saves.kept_from[entities])) & (events.sizes > 0) & rewindable
         folded[stays] = 0
 
         pieces, saves, time = [], [], since

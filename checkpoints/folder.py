@@ -65,9 +65,7 @@ def claim(path: Path) -> Iterator[StateFolder]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             lock.seek(0)
-            raise StateError(
-                f"The state folder {path} is in use by another Tarry, process {lock.read()}."
-            ) from None
+            raise StateError(f"The state folder {path} is in use by another Tarry, process {lock.read()}.") from None
         lock.truncate(0)
         print(os.getpid(), end="", file=lock, flush=True)
         for name in ("journal", "segments"):

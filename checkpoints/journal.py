@@ -100,27 +100,21 @@ class Journal:
         """The entries from number `first` on. With `repair`, a torn tail is also cut off the file."""
         files = {number: path for number, path in self.files().items() if number >= first}
         if first not in files:
-            raise StateError(
-                f"The journal file {disk.numbered_path(self._folder, first, _SUFFIX)} is missing."
-            )
+            raise StateError(f"The journal file {disk.numbered_path(self._folder, first, _SUFFIX)} is missing.")
         expected = first
         for number, path in files.items():
             if number != expected:
                 raise StateError(f"The journal is damaged: entries {expected} to {number - 1} are missing.")
             for entry in self._read_file(path, repair and number == max(files)):
                 if entry.number != expected:
-                    raise StateError(
-                        f"The journal file {path} has entry {entry.number} in place of {expected}."
-                    )
+                    raise StateError(f"The journal file {path} has entry {entry.number} in place of {expected}.")
                 expected += 1
                 yield entry
 
     def _read_file(self, path: Path, repair: bool) -> Iterator[Entry]:
         with path.open("r+b" if repair else "rb") as file:
             if repair:
-                disk.sync(
-                    path
-                )  # The last frame may be whole but not yet durable, and is about to take effect.
+                disk.sync(path)  # The last frame may be whole but not yet durable, and is about to take effect.
             whole = 0
             while header := file.read(_HEADER_SIZE):
                 damaged = StateError(f"The journal file {path} is damaged at byte {whole}.")

@@ -39,9 +39,7 @@ class Manifest:
         """Gives every new shard all the segments. Each reads only its own slots, and compacts the rest away."""
         names = {name for tables in self.shards for name in tables}
         shared = {name: tuple(sorted({s for tables in self.shards for s in tables[name]})) for name in names}
-        least = {
-            name: Watermark(min(marks[name].time for marks in self.watermarks)) for name in self.watermarks[0]
-        }
+        least = {name: Watermark(min(marks[name].time for marks in self.watermarks)) for name in self.watermarks[0]}
         return replace(self, shards=[shared] * count, watermarks=[least] * count)
 
 
@@ -54,9 +52,7 @@ def _checksum(checkpoint: Any) -> str:
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
     checkpoint = _MANIFEST.dump_python(manifest, mode="json")
-    disk.replace(
-        path, orjson.dumps({"format": FORMAT, "checksum": _checksum(checkpoint), "checkpoint": checkpoint})
-    )
+    disk.replace(path, orjson.dumps({"format": FORMAT, "checksum": _checksum(checkpoint), "checkpoint": checkpoint}))
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -64,9 +60,7 @@ def read_manifest(path: Path) -> Manifest:
     try:
         stored = orjson.loads(path.read_bytes())
         if stored["format"] != FORMAT:
-            raise StateError(
-                f"{path} has state format {stored['format']}, and this Tarry reads format {FORMAT}."
-            )
+            raise StateError(f"{path} has state format {stored['format']}, and this Tarry reads format {FORMAT}.")
         if stored["checksum"] != _checksum(stored["checkpoint"]):
             raise damaged
     except (orjson.JSONDecodeError, KeyError, TypeError) as error:

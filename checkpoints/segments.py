@@ -58,9 +58,7 @@ class SegmentStore:
 
     def write(self, keys: Ints, since: Ints, runs: Runs, age: int | None = None) -> Segment:
         """`keys` ascend, and `runs` lie end to end. The file is not durable before `sync`."""
-        index = np.column_stack(
-            (keys, since, runs.starts, runs.stops, runs.first(NEVER), runs.last(BEGINNING))
-        )
+        index = np.column_stack((keys, since, runs.starts, runs.stops, runs.first(NEVER), runs.last(BEGINNING)))
         parts, number = (index, runs.rows, runs.text), next(self._numbers)
         with FileIO(self.path(number), "x") as file:
             size = disk.write(file, parts)
@@ -86,9 +84,7 @@ class SegmentStore:
             return
         path = self.path(segment.number)
         if not path.exists():
-            raise StateError(
-                f"The checkpoint file {path} is missing. Restore the state folder from a backup."
-            )
+            raise StateError(f"The checkpoint file {path} is missing. Restore the state folder from a backup.")
         intact = path.stat().st_size == segment.size
         if intact and content:
             with path.open("rb") as file:
@@ -96,9 +92,7 @@ class SegmentStore:
             if intact:
                 self._trusted.add(segment.number)
         if not intact:
-            raise StateError(
-                f"The checkpoint file {path} is damaged. Restore the state folder from a backup."
-            )
+            raise StateError(f"The checkpoint file {path} is damaged. Restore the state folder from a backup.")
 
     def sync(self, numbers: set[int]) -> None:
         for number in sorted(numbers & self._unsynced):

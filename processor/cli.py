@@ -25,16 +25,12 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    logging.basicConfig(
-        format="%(message)s" if options.command in (_replay, _inspect) else "%(asctime)s %(message)s"
-    )
+    logging.basicConfig(format="%(message)s" if options.command in (_replay, _inspect) else "%(asctime)s %(message)s")
     _log.setLevel(logging.INFO)
     try:
         return int(options.command(options))
     except (TarryError, OSError) as error:
-        cause = (
-            f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
-        )
+        cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
         print(f"tarry: {cause}", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
     except KeyboardInterrupt:
@@ -43,8 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="tarry",
-        description="Turns late, duplicated, badly clocked location events into per-entity results.",
+        prog="tarry", description="Turns late, duplicated, badly clocked location events into per-entity results."
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -53,24 +48,16 @@ def _parser() -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=function.__doc__, description=function.__doc__)
         own.set_defaults(command=function)
         own.add_argument("--config", type=Path, metavar="FILE.toml", help="a settings file")
-        own.add_argument(
-            "--set", action="append", default=[], metavar="KEY=VALUE", help="a setting; may be repeated"
-        )
+        own.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting; may be repeated")
         return own
 
     command("run", _run)
     replay = command("replay", _replay)
-    replay.add_argument(
-        "files", nargs="+", metavar="FILE", help="CSV, JSON Lines or Parquet; - is standard input"
-    )
-    replay.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="where to write <stream>.jsonl"
-    )
+    replay.add_argument("files", nargs="+", metavar="FILE", help="CSV, JSON Lines or Parquet; - is standard input")
+    replay.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write <stream>.jsonl")
     command("demo", _demo)
     inspect = command("inspect", _inspect)
-    inspect.add_argument(
-        "state", nargs="?", type=Path, metavar="FOLDER", help="by default, the `state` setting"
-    )
+    inspect.add_argument("state", nargs="?", type=Path, metavar="FOLDER", help="by default, the `state` setting")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
@@ -122,9 +109,7 @@ def _replay(options: argparse.Namespace) -> int:
     with progress_bar(sum(replay.sizes.values())) as progress:
         outcome = _until_signalled(lambda stop: replay.run(stop, progress))
     if not outcome.complete:
-        _log.warning(
-            "Stopped. %s", "The same command resumes it." if settings.state else "The results are not whole."
-        )
+        _log.warning("Stopped. %s", "The same command resumes it." if settings.state else "The results are not whole.")
         return _INTERRUPTED
     for line in summary(replay, outcome, time.monotonic() - started):
         print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))

@@ -34,10 +34,7 @@ _SECTIONS = sorted({key.partition(".")[0] for key in _KEYS if "." in key})
 
 
 def load_settings(
-    config: Path | None,
-    environment: Mapping[str, str],
-    assignments: Sequence[str],
-    defaults: Mapping[str, Any],
+    config: Path | None, environment: Mapping[str, str], assignments: Sequence[str], defaults: Mapping[str, Any]
 ) -> Settings:
     """`defaults` are the command's own, where they differ from the daemon's."""
     values = dict(defaults)
@@ -60,9 +57,7 @@ def check_settings(values: Mapping[str, Any]) -> Settings:
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        raise SettingsError(
-            "\n".join(_explain(*map(e.get, ("type", "loc", "msg"))) for e in error.errors())
-        ) from None
+        raise SettingsError("\n".join(_explain(*map(e.get, ("type", "loc", "msg"))) for e in error.errors())) from None
 
 
 def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:

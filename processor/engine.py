@@ -56,12 +56,7 @@ class Engine:
     """Made by `running`."""
 
     def __init__(
-        self,
-        setup: Setup,
-        folder: StateFolder,
-        manifest: Manifest,
-        tasks: asyncio.TaskGroup,
-        threads: Executor,
+        self, setup: Setup, folder: StateFolder, manifest: Manifest, tasks: asyncio.TaskGroup, threads: Executor
     ) -> None:
         self.setup, self._folder, self._tasks, self._threads = setup, folder, tasks, threads
         self.router = Router(manifest.progress, setup.rules)
@@ -210,9 +205,7 @@ class Engine:
 
     async def _start_actors(self, manifest: Manifest) -> None:
         build, count = functools.partial(Shard, self.setup.plan, self._folder.store), len(manifest.shards)
-        self.actors = [
-            Actor(n, functools.partial(build, tables, n, count)) for n, tables in enumerate(manifest.shards)
-        ]
+        self.actors = [Actor(n, functools.partial(build, tables, n, count)) for n, tables in enumerate(manifest.shards)]
         self._actor_tasks = [self.spawn(actor.run()) for actor in self.actors]
         self.publisher.watermarks = manifest.watermarks
         self.publisher.sizes = [await actor.ask(lambda shard: shard.size) for actor in self.actors]

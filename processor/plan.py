@@ -28,9 +28,7 @@ def kept_fields(settings: Settings) -> tuple[str, ...]:
     taken |= {points.lag_name(*lag) for lag in settings.points.lag.items()}
     for field in kept:
         if field in taken:
-            raise SettingsError(
-                f"{field!r} cannot be kept or lagged, because Tarry writes a column of that name."
-            )
+            raise SettingsError(f"{field!r} cannot be kept or lagged, because Tarry writes a column of that name.")
     return kept
 
 
@@ -61,9 +59,7 @@ def shape(settings: Settings, plan: Plan) -> dict[str, Any]:
     if "hangouts" in names:
         values["hangouts.dwell"] = spell_duration(settings.hangouts.dwell)
     if "points" in names:
-        values["points.lag"] = [
-            list(lag) for lag in settings.points.lag.items()
-        ]  # Their order is stored too.
+        values["points.lag"] = [list(lag) for lag in settings.points.lag.items()]  # Their order is stored too.
     return {
         "command": "run" if plan.provisional else "replay",
         "streams": names,
@@ -72,9 +68,7 @@ def shape(settings: Settings, plan: Plan) -> dict[str, Any]:
 
 
 def _boxes(settings: Settings) -> dict[str, str]:
-    return {
-        settings.points.box_prefix + name + settings.points.box_suffix: name for name in settings.points.boxes
-    }
+    return {settings.points.box_prefix + name + settings.points.box_suffix: name for name in settings.points.boxes}
 
 
 def _operators(settings: Settings, streams: set[str]) -> tuple[Operator, ...]:

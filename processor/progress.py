@@ -14,13 +14,7 @@ def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
     from rich import progress
     from rich.console import Console
 
-    columns = (
-        *progress.Progress.get_default_columns(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-    )
+    columns = (*progress.Progress.get_default_columns(), progress.DownloadColumn(), progress.TransferSpeedColumn())
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Reading", total=total or None)
-        yield lambda done: bar.update(
-            task, completed=done, description="Writing" if done == total else "Reading"
-        )
+        yield lambda done: bar.update(task, completed=done, description="Writing" if done == total else "Reading")

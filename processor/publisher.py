@@ -42,9 +42,7 @@ class Delivery:
     report: Report | None = None
 
 
-def deliver(
-    shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel]
-) -> Generator[Delivery, None, Delivery]:
+def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel]) -> Generator[Delivery, None, Delivery]:
     """A shard's step, encoded on the shard's own thread."""
     changes, delivery = shard.step(entry, rows), Delivery()
     while True:
@@ -131,9 +129,7 @@ class Publisher:
             parts += await asyncio.get_running_loop().run_in_executor(
                 self._thread, self._rejected, step.entry, verdicts
             )
-        watermarks = [
-            report.watermarks or marks for report, marks in zip(in_order, self.watermarks, strict=True)
-        ]
+        watermarks = [report.watermarks or marks for report, marks in zip(in_order, self.watermarks, strict=True)]
         await self._write(parts + self._marks(watermarks) if step.entry.sweep else parts)
         self.watermarks = watermarks
         if not step.verdicts.cancelled():

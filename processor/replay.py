@@ -49,9 +49,7 @@ class Replay:
         self.outputs = [ResultFile(out, stream, always=stream in settings.streams) for stream in streams]
         for output in self.outputs:
             if output.path.exists() and any(output.path.samefile(name) for name in inputs if name != STDIN):
-                raise InputError(
-                    f"{output.path} is an input, and would be written over. Choose another --out."
-                )
+                raise InputError(f"{output.path} is an input, and would be written over. Choose another --out.")
         made = plan.make_plan(settings, (output.channel for output in self.outputs), provisional=False)
         self.fields = FieldMap(settings, made.kept)
         shape = plan.shape(settings, made) | {
@@ -74,9 +72,7 @@ class Replay:
             async with running(self._setup, folder, list(self.outputs)) as engine:
                 done = asyncio.Event()
                 if self._settings.state:
-                    checkpoints = engine.spawn(
-                        engine.keep_checkpointing(self._settings.checkpoint_every, done)
-                    )
+                    checkpoints = engine.spawn(engine.keep_checkpointing(self._settings.checkpoint_every, done))
                 await self._read_all(engine, stop, progress)
                 done.set()
                 if not stop.is_set():
@@ -93,10 +89,7 @@ class Replay:
     @contextmanager
     def _state(self) -> Iterator[StateFolder]:
         if self._settings.state is None:  # Rows that do not fit in memory still need a place.
-            with (
-                TemporaryDirectory(prefix=".tarry-", dir=self._out) as scratch,
-                claim(Path(scratch)) as folder,
-            ):
+            with TemporaryDirectory(prefix=".tarry-", dir=self._out) as scratch, claim(Path(scratch)) as folder:
                 yield folder
             return
         with claim(self._settings.state) as folder:
@@ -109,8 +102,7 @@ class Replay:
     def _reading(self, name: str) -> Iterator[Reader]:
         with ExitStack() as closing:
             file = cast(
-                BufferedReader,
-                sys.stdin.buffer if name == STDIN else closing.enter_context(Path(name).open("rb")),
+                BufferedReader, sys.stdin.buffer if name == STDIN else closing.enter_context(Path(name).open("rb"))
             )
             reader = open_reader("stdin" if name == STDIN else name, file, self.fields, self._wanted)
             self._outcome.columns[reader.name] = reader.names

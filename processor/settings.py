@@ -63,11 +63,7 @@ def is_loopback(host: str) -> bool:
 
 def _list(value: Any) -> Any:
     """A bare string is a list with commas between its items."""
-    return (
-        [item.strip() for item in value.strip("[]").split(",") if item.strip()]
-        if isinstance(value, str)
-        else value
-    )
+    return [item.strip() for item in value.strip("[]").split(",") if item.strip()] if isinstance(value, str) else value
 
 
 def _usable_cores() -> int:
@@ -101,9 +97,7 @@ class FieldSettings(_Section):
     sent: str | None = _setting(None, "The column with the time of transmission, by the device's clock.")
     received: str | None = _setting(None, "The column with the time of arrival at the platform.")
     horizon: str | None = _setting(None, "The column with the device's declared horizon.")
-    time_format: str | None = _setting(
-        None, "A `strptime` format, where the spelling is unusual or ambiguous."
-    )
+    time_format: str | None = _setting(None, "A `strptime` format, where the spelling is unusual or ambiguous.")
     timezone: Annotated[str, AfterValidator(_zone)] = _setting("UTC", "The zone of times that carry none.")
     speed_unit: Literal["m/s", "km/h", "mph", "knots"] | None = _setting(
         None, "The unit of the speed. By default what the column's name says, or else m/s."
@@ -117,17 +111,13 @@ class ClockSettings(_Section):
     tolerance: Duration = _setting("30s", "How far `received - sent` may stray before it becomes the offset.")
     max_future: Duration = _setting("1d", "How far ahead of `received`, or of now, a time may be.")
     grace: Duration = _setting("5m", "How long a backfill, a restart or refused load holds the stream clock.")
-    gps_rollover: bool = _setting(
-        False, "Add 1,024 weeks to times that are over 1,000 weeks before their arrival."
-    )
+    gps_rollover: bool = _setting(False, "Add 1,024 weeks to times that are over 1,000 weeks before their arrival.")
 
 
 class PointSettings(_Section):
     distance: Literal["geodesic", "haversine"] = _setting("geodesic", "WGS84, or a sphere of 6,371,008.8 m.")
     odometer: Literal["plain"] = _setting("plain", "How steps add up to `total_m`.")
-    jam_speed: float = _setting(
-        3, "Steps slower than this, in m/s, add to `jam_m`.", ge=0, allow_inf_nan=False
-    )
+    jam_speed: float = _setting(3, "Steps slower than this, in m/s, add to `jam_m`.", ge=0, allow_inf_nan=False)
     boxes: Annotated[tuple[DensityName, ...], BeforeValidator(_list)] = _setting(
         (), "Densities of space-time boxes, each of which adds a column."
     )
@@ -148,9 +138,7 @@ class HangoutSettings(_Section):
     @model_validator(mode="after")
     def _fits_the_box(self) -> Self:
         if self.dwell > parse_density(self.density).shortest:
-            raise ValueError(
-                f"the dwell, {spell_duration(self.dwell)}, is longer than a box of {self.density}"
-            )
+            raise ValueError(f"the dwell, {spell_duration(self.dwell)}, is longer than a box of {self.density}")
         return self
 
 
@@ -162,9 +150,7 @@ class SourceSettings(_Section):
 class SinkSettings(_Section):
     type: Literal["file", "stdout"] = _setting(..., "The kind of sink.")
     path: Path | None = _setting(None, "A file sink's folder.")
-    emit: Literal["updates", "final"] = _setting(
-        "updates", "Every change at once, or each row once it is final."
-    )
+    emit: Literal["updates", "final"] = _setting("updates", "Every change at once, or each row once it is final.")
     streams: Streams | None = _setting(None, "The streams for this sink. By default, `streams`.")
 
     @model_validator(mode="after")
@@ -176,20 +162,13 @@ class SinkSettings(_Section):
 
 class Settings(_Section):
     state: Path | None = _setting("tarry-state", "The state folder. `replay` keeps none unless this is set.")
-    shards: int = Field(
-        default_factory=_usable_cores, description="By default, the usable cores.", ge=1, le=MAX_SHARDS
-    )
-    lateness: Duration = _setting(
-        "30d", "How far behind the stream clock an event may be. Unlimited in `replay`."
-    )
+    shards: int = Field(default_factory=_usable_cores, description="By default, the usable cores.", ge=1, le=MAX_SHARDS)
+    lateness: Duration = _setting("30d", "How far behind the stream clock an event may be. Unlimited in `replay`.")
     max_hold: Duration | None = _setting(
-        None,
-        "How far behind the stream clock a device may hold its horizon. By default, three times `lateness`.",
+        None, "How far behind the stream clock a device may hold its horizon. By default, three times `lateness`."
     )
     checkpoint_every: Duration = _setting("10s", "The time between checkpoints.", gt=0)
-    memory: Size = _setting(
-        "384MB", "How much memory open events and rows may take. The rest stay on disk.", gt=0
-    )
+    memory: Size = _setting("384MB", "How much memory open events and rows may take. The rest stay on disk.", gt=0)
     streams: Streams = _setting(("points", "latest", "hangouts", "rejected"), "The streams to produce.")
     listen: str = _setting("127.0.0.1:8080", "The HTTP address. Port 0 takes any free port.")
     token: SecretStr | None = _setting(None, "The bearer token for `/v1` routes. Required beyond loopback.")
@@ -204,9 +183,7 @@ class Settings(_Section):
     def _agree(self) -> Self:
         if self.max_hold is not None and self.max_hold < self.lateness < NEVER:
             raise ValueError("max_hold must be at least the lateness")
-        if not is_loopback(split_address(self.listen)[0]) and not (
-            self.token and self.token.get_secret_value()
-        ):
+        if not is_loopback(split_address(self.listen)[0]) and not (self.token and self.token.get_secret_value()):
             raise ValueError(f"listening on {self.listen}, beyond loopback, needs a token")
         for kind, items in (("sources", self.sources), ("sinks", self.sinks)):
             paths = [item.path.resolve() for item in items if item.path]

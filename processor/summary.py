@@ -32,9 +32,7 @@ def summary(replay: Replay, outcome: Outcome, seconds: float) -> Iterator[str]:
     yield _line("duplicates", tally.records(Verdict.DUPLICATE))
     yield _line("rejected", tally.rejected)
     yield from (
-        _line(f"  {reason.name.lower()}", tally.records(reason))
-        for reason in REJECTIONS
-        if tally.records(reason)
+        _line(f"  {reason.name.lower()}", tally.records(reason)) for reason in REJECTIONS if tally.records(reason)
     )
     yield "\nWrote"
     for output in replay.outputs:
@@ -68,10 +66,7 @@ def _lags(tally: Tally) -> Iterator[str]:
         yield f"\n{'Share within':<32}" + "".join(f"{label:>10}" for label in (*_WITHIN, "negative"))
     for label, buckets in histograms.items():
         below, total = list(accumulate(buckets)), sum(buckets)
-        within = [
-            below[lags.EDGES.index(edge)] - below[lags.EDGES.index(-min(edge, DAY))]
-            for edge in _WITHIN.values()
-        ]
+        within = [below[lags.EDGES.index(edge)] - below[lags.EDGES.index(-min(edge, DAY))] for edge in _WITHIN.values()]
         shares = (*within, below[lags.EDGES.index(0) - 1])
         yield f"  {label:<30}" + "".join(f"{count / total:>10.2%}" for count in shares)
 

@@ -16,9 +16,7 @@ class Tally:
         return dict(self._counts)
 
     def add(self, name: str, counts: Iterable[int]) -> None:
-        self._counts[name] = [
-            old + new for old, new in zip_longest(self._counts.get(name, ()), counts, fillvalue=0)
-        ]
+        self._counts[name] = [old + new for old, new in zip_longest(self._counts.get(name, ()), counts, fillvalue=0)]
 
     def add_rows(self, stream: str, op: Op, count: int) -> None:
         self.add(f"{stream}.{op.value}", [count])

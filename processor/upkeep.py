@@ -37,9 +37,7 @@ async def _compact(actor: Actor, name: str, turn: int, threads: Executor) -> Non
         return table.shelf, entities.keys[: entities.count], *table.extent()
 
     shelf, keys, low, high = await actor.ask(survey)
-    segments = await asyncio.get_running_loop().run_in_executor(
-        threads, compact, shelf, keys, low, high, turn
-    )
+    segments = await asyncio.get_running_loop().run_in_executor(threads, compact, shelf, keys, low, high, turn)
 
     def swap(shard: Shard) -> None:
         table = shard.tables.by_name()[name]

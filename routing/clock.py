@@ -37,9 +37,7 @@ class ClockState:
 
 
 @kernel
-def _stamp(
-    records: Rows, verdicts: Bytes, now: int, max_future: int, stream: int, own: int, limit: int
-) -> int:
+def _stamp(records: Rows, verdicts: Bytes, now: int, max_future: int, stream: int, own: int, limit: int) -> int:
     """Writes the stream clock as each record finds it, and returns the partition's clock after them."""
     for row in range(len(records)):
         records[row, CLOCK] = max(stream, min(own, limit))
@@ -101,9 +99,7 @@ class StreamClock:
         return min(self._limits(now), key=lambda limit: limit[1], default=(None,))[0]
 
     def partitions(self) -> dict[str, tuple[int, Backlog]]:
-        return {
-            name: (self._clocks.get(name, BEGINNING), backlog) for name, backlog in self._backlogs.items()
-        }
+        return {name: (self._clocks.get(name, BEGINNING), backlog) for name, backlog in self._backlogs.items()}
 
     def _limits(self, now: int) -> list[tuple[str, int]]:
         return [(reason, BEGINNING) for reason, until in self._holds.items() if now < until] + [

@@ -28,8 +28,7 @@ class Floors(NamedTuple):
 
     def raised(self, clock: int, rules: TimeRules) -> "Floors":
         return Floors(
-            max(self.undeclared, _behind(clock, rules.lateness)),
-            max(self.declared, _behind(clock, rules.max_hold)),
+            max(self.undeclared, _behind(clock, rules.lateness)), max(self.declared, _behind(clock, rules.max_hold))
         )
 
 

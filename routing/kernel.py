@@ -80,9 +80,7 @@ def kernel(function: _Function) -> _Function:
     signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
     settings = vars(config)
     theirs = settings["CACHE_LOCATOR_CLASSES"]
-    settings["CACHE_LOCATOR_CLASSES"] = ",".join(
-        f"{__name__}.{c.__name__}" for c in (_Chosen, _InTree, _InHome)
-    )
+    settings["CACHE_LOCATOR_CLASSES"] = ",".join(f"{__name__}.{c.__name__}" for c in (_Chosen, _InTree, _InHome))
     try:
         with event.install_listener("numba:compile", _Notice()):
             return cast(_Function, numba.njit(signature, nogil=True, cache=True, **_OPTIONS)(function))

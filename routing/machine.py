@@ -25,12 +25,8 @@ def _operation(result: Any, emit: Callable[..., Any]) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def plain(kind: Any, value: Any) -> Any:
             if isinstance(kind, types.Array):
-                return builder.bitcast(
-                    context.make_array(kind)(context, builder, value).data, cgutils.voidptr_t
-                )
-            return (
-                context.cast(builder, value, kind, types.int64) if isinstance(kind, types.Integer) else value
-            )
+                return builder.bitcast(context.make_array(kind)(context, builder, value).data, cgutils.voidptr_t)
+            return context.cast(builder, value, kind, types.int64) if isinstance(kind, types.Integer) else value
 
         value = emit(builder, *map(plain, signature.args[0], cgutils.unpack_tuple(builder, values[0])))
         return context.get_dummy_value() if result is types.none else value
@@ -59,16 +55,14 @@ _Unary = Callable[[int], int]
 _Binary = Callable[[int, int], int]
 
 byte = cast(
-    Callable[[Bytes, int], int],
-    _operation(types.int64, lambda b, text, at: b.zext(b.load(b.gep(text, [at])), _WORD)),
+    Callable[[Bytes, int], int], _operation(types.int64, lambda b, text, at: b.zext(b.load(b.gep(text, [at])), _WORD))
 )
 put_byte = cast(
     Callable[[Bytes, int, int], None],
     _operation(types.none, lambda b, text, at, value: b.store(b.trunc(value, _BYTE), b.gep(text, [at]))),
 )
 word = cast(
-    Callable[[Bytes, int], int],
-    _operation(types.int64, lambda b, text, at: b.load(_word_at(b, text, at), align=1)),
+    Callable[[Bytes, int], int], _operation(types.int64, lambda b, text, at: b.load(_word_at(b, text, at), align=1))
 )
 put_word = cast(
     Callable[[Bytes, int, int], None],

@@ -40,9 +40,7 @@ def _sort(rows: Rows, starts: Ints, stops: Ints, text: Bytes, kinds: Ints, keys:
         moved = False
         for i in range(size):
             time, j = rows[start + i, 0], i
-            while j % _SHORT_RUN and _precedes(
-                rows, text, kinds, time, start + i, keys[j - 1, 0], keys[j - 1, 1]
-            ):
+            while j % _SHORT_RUN and _precedes(rows, text, kinds, time, start + i, keys[j - 1, 0], keys[j - 1, 1]):
                 keys[j, 0], keys[j, 1] = keys[j - 1, 0], keys[j - 1, 1]
                 j -= 1
             keys[j, 0], keys[j, 1] = time, start + i
@@ -56,8 +54,7 @@ def _sort(rows: Rows, starts: Ints, stops: Ints, text: Bytes, kinds: Ints, keys:
                 b = middle
                 for to in range(there + low, there + end - here):
                     right = a == middle or (
-                        b < end
-                        and _precedes(rows, text, kinds, keys[b, 0], keys[b, 1], keys[a, 0], keys[a, 1])
+                        b < end and _precedes(rows, text, kinds, keys[b, 0], keys[b, 1], keys[a, 0], keys[a, 1])
                     )
                     taken = b if right else a
                     keys[to, 0], keys[to, 1] = keys[taken, 0], keys[taken, 1]

@@ -19,9 +19,7 @@ _FIXED = (
     Column("seq", Kind.INTEGER),
     *columns(Kind.NUMBER, "lat", "lon", "speed", "accuracy"),
 )
-ENTITY, HASH, CLOCK, SENT, RECEIVED, HORIZON, TIME, SEQ, LAT, LON, SPEED, ACCURACY, KEPT = range(
-    len(_FIXED) + 1
-)
+ENTITY, HASH, CLOCK, SENT, RECEIVED, HORIZON, TIME, SEQ, LAT, LON, SPEED, ACCURACY, KEPT = range(len(_FIXED) + 1)
 
 #: An event with no position has a null `lat`, and in these bits of its NaN `lon` a digest of all that it
 #: reports. So (time, seq, lat, lon) identifies every event.

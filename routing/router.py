@@ -54,8 +54,6 @@ class Router:
     def _entry(self, batch: Batch, now: int, floors: Floors, moved: dict[str, Any], sweep: bool) -> Entry:
         before = self.progress
         positions = before.positions | moved
-        self.progress = Progress(
-            before.entry + 1, before.arrivals + len(batch), self.clock.state(), floors, positions
-        )
+        self.progress = Progress(before.entry + 1, before.arrivals + len(batch), self.clock.state(), floors, positions)
         self._swept = floors if sweep else None
         return Entry(batch, now, self._rules, before.floors, self.progress, sweep)

@@ -75,9 +75,7 @@ class Runs:
     def sized(schema: Schema, sizes: Ints, text: Bytes = NO_TEXT) -> "Runs":
         """Runs that lie end to end, for the caller to fill."""
         stops = sizes.cumsum()
-        return Runs(
-            schema, blank_rows(stops[-1] if len(stops) else 0, schema.width), stops - sizes, stops, text
-        )
+        return Runs(schema, blank_rows(stops[-1] if len(stops) else 0, schema.width), stops - sizes, stops, text)
 
     @staticmethod
     def single(schema: Schema, rows: Rows, text: Bytes = NO_TEXT) -> "Runs":

@@ -98,9 +98,7 @@ def text_size(rows: Rows, starts: Ints, stops: Ints, columns: Ints) -> int:
 
 
 @kernel
-def adopt_text(
-    rows: Rows, starts: Ints, stops: Ints, columns: Ints, source: Bytes, heap: Bytes, at: int
-) -> int:
+def adopt_text(rows: Rows, starts: Ints, stops: Ints, columns: Ints, source: Bytes, heap: Bytes, at: int) -> int:
     """Copies the rows' text from `source` to `heap[at:]`, points them there, and returns the new end."""
     for run in range(len(starts)):
         for row in range(starts[run], stops[run]):

@@ -60,11 +60,7 @@ def calendar_date(days: int) -> tuple[int, int, int]:
     day = (quarters - years * 1461) >> 2
     month = unsigned_divide(5 * day + 2, 153)
     rolled = int(month >= 10)
-    return (
-        centuries * 100 + years + rolled,
-        month + 3 - 12 * rolled,
-        day - unsigned_divide(153 * month + 2, 5) + 1,
-    )
+    return (centuries * 100 + years + rolled, month + 3 - 12 * rolled, day - unsigned_divide(153 * month + 2, 5) + 1)
 
 
 @helper

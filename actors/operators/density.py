@@ -32,9 +32,7 @@ class Density(NamedTuple):
 def parse_density(name: str) -> Density:
     parts = re.fullmatch(r"STB_GH([0-9]+)_(.+)", name.upper())
     if not parts or not 1 <= int(parts[1]) <= MAX_PRECISION:
-        raise ValueError(
-            f"{name!r} is not a density such as STB_GH7_10MINS, with a geohash of 1 to 15 characters"
-        )
+        raise ValueError(f"{name!r} is not a density such as STB_GH7_10MINS, with a geohash of 1 to 15 characters")
     if parts[2] == "EVER":
         return Density(int(parts[1]), EVER)
     for unit, (size, counts) in _UNITS.items():

@@ -38,9 +38,7 @@ def arc(here: tuple[float, float], there: tuple[float, float], degrees_east: flo
     """The distance between places on two `parallel`s."""
     x = degrees_east * (_RADIANS / 2)
     sine = x - x * x * x * (1 / 6 - x * x * (1 / 120)) if abs(x) < _SMALL_ANGLE else math.sin(x)
-    chord = math.sqrt(
-        (here[0] - there[0]) ** 2 + (here[1] - there[1]) ** 2 + 4 * here[0] * there[0] * sine * sine
-    )
+    chord = math.sqrt((here[0] - there[0]) ** 2 + (here[1] - there[1]) ** 2 + 4 * here[0] * there[0] * sine * sine)
     x = chord * (0.5 / _MEAN_RADIUS_M)
     if x < _SMALL_ANGLE:
         return chord * (1 + x * x * (1 / 6 + x * x * (3 / 40)))

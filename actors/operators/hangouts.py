@@ -32,8 +32,8 @@ _MEMORY = (
     Column("lists", Kind.TEXT),
 )
 # Counted from the end of a row of state. What is `before` is of the stay's part in the box before.
-_ROW, _COLUMN, _BOX, _BOX_END, _SINCE, _SINCE_BEFORE, _FIXES, _FIXES_BEFORE, _TIMES, _TIMES_BEFORE, _LISTS = (
-    range(-len(_MEMORY), 0)
+_ROW, _COLUMN, _BOX, _BOX_END, _SINCE, _SINCE_BEFORE, _FIXES, _FIXES_BEFORE, _TIMES, _TIMES_BEFORE, _LISTS = range(
+    -len(_MEMORY), 0
 )
 _REPORT_WORDS = 4  # The box's start, the cell's row and column, and the time of detection.
 _REPORT_SIZE = 8 * _REPORT_WORDS
@@ -50,12 +50,7 @@ def _report(reports: Rows, first: int, count: int, box: int, stay: Ints, time: i
     for i in range(count - 1, first - 1, -1):
         if reports[i, 0] == box and reports[i, 1] == stay[_ROW] and reports[i, 2] == stay[_COLUMN]:
             return count
-    reports[count, 0], reports[count, 1], reports[count, 2], reports[count, 3] = (
-        box,
-        stay[_ROW],
-        stay[_COLUMN],
-        time,
-    )
+    reports[count, 0], reports[count, 1], reports[count, 2], reports[count, 3] = (box, stay[_ROW], stay[_COLUMN], time)
     return count + 1
 
 
@@ -72,9 +67,7 @@ def _count_after(lists: Bytes, at: int, count: int, time: int) -> int:
 
 
 @helper
-def _extend_stay(
-    stay: Ints, fix: Ints, precision: int, span: int, spanning: bool, lists: Bytes, at: int
-) -> None:
+def _extend_stay(stay: Ints, fix: Ints, precision: int, span: int, spanning: bool, lists: Bytes, at: int) -> None:
     row, column = cell(as_float(fix[LAT]), as_float(fix[LON]), precision)
     stayed = row == stay[_ROW] and column == stay[_COLUMN]
     if fix[TIME] >= stay[_BOX_END]:
@@ -137,12 +130,7 @@ def _detect(
             if borrowed <= before and 100 * here >= percent * (here + borrowed):
                 count = _report(reports, first, count, stay[_BOX], stay, time)
             both = here + before
-            if (
-                before
-                and both >= min_events
-                and time - stay[_SINCE_BEFORE] >= dwell
-                and 100 * before >= percent * both
-            ):
+            if before and both >= min_events and time - stay[_SINCE_BEFORE] >= dwell and 100 * before >= percent * both:
                 count = _report(reports, first, count, time_box(stay[_BOX] - 1, span)[0], stay, time)
 
         stop = at + 8 * stay[_TIMES]
@@ -190,9 +178,7 @@ class Hangouts(Operator):
     )
     memory = _MEMORY
 
-    def __init__(
-        self, density: Density, min_events: int, dwell: int, spanning: bool, span_percent: float
-    ) -> None:
+    def __init__(self, density: Density, min_events: int, dwell: int, spanning: bool, span_percent: float) -> None:
         self._density, self._spanning = density, spanning
         self._rule = min_events, dwell, spanning, float(span_percent)
 
@@ -207,11 +193,7 @@ class Hangouts(Operator):
         )
         count = edges[-1]
         found = Runs(
-            self.schema,
-            blank_rows(count, self.schema.width),
-            edges[:-1],
-            edges[1:],
-            new_heap(count * LONGEST_BOX),
+            self.schema, blank_rows(count, self.schema.width), edges[:-1], edges[1:], new_heap(count * LONGEST_BOX)
         )
         _spell(reports[:count], *self._density, found.rows, found.text)
         return sort(found), replace(state, text=lists)

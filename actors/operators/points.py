@@ -48,10 +48,7 @@ def _steps(
                 continue
             for column in range(_SPEED):
                 points[count, column] = events[row, column]
-            points[count, _SPEED], points[count, _ACCURACY] = (
-                events[row, event.SPEED],
-                events[row, event.ACCURACY],
-            )
+            points[count, _SPEED], points[count, _ACCURACY] = (events[row, event.SPEED], events[row, event.ACCURACY])
             for column in range(events.shape[1] - event.KEPT):
                 points[count, _KEPT + column] = events[row, event.KEPT + column]
             next_lat, next_lon = as_float(events[row, event.LAT]), as_float(events[row, event.LON])
@@ -68,9 +65,7 @@ def _steps(
 
 
 @kernel
-def _plain_odometer(
-    points: Rows, edges: Ints, last_time: Ints, totals: Floats, jams: Floats, jam_speed: float
-) -> None:
+def _plain_odometer(points: Rows, edges: Ints, last_time: Ints, totals: Floats, jams: Floats, jam_speed: float) -> None:
     for run in range(len(edges) - 1):
         for row in range(edges[run], edges[run + 1]):
             if last_time[run] == NULL:
@@ -133,11 +128,7 @@ class Points(Operator):
         self.memory = (
             Column("time", Kind.TIME),
             *columns(Kind.NUMBER, "lat", "lon", "total_m", "jam_m"),
-            *(
-                Column(f"{field} {back}", kinds[field])
-                for field, depth in lags.items()
-                for back in range(depth, 0, -1)
-            ),
+            *(Column(f"{field} {back}", kinds[field]) for field, depth in lags.items() for back in range(depth, 0, -1)),
         )
 
     def fold(self, events: Runs, state: Runs) -> tuple[Runs, Runs]:
@@ -148,9 +139,7 @@ class Points(Operator):
         rows = rows[: edges[-1]]
         if len(far):
             which, origins, floats = far[:, 0], far.view(np.float64), rows.view(np.float64)
-            floats[which, _STEP] = far_geodesics(
-                origins[:, 1], origins[:, 2], floats[which, _LAT], floats[which, _LON]
-            )
+            floats[which, _STEP] = far_geodesics(origins[:, 1], origins[:, 2], floats[which, _LAT], floats[which, _LON])
         _plain_odometer(rows, edges, *map(state.column, ("time", "total_m", "jam_m")), self._jam_speed)
         points = Runs(self.schema, rows, edges[:-1], edges[1:], events.text)
         if len(self.schema.texts):

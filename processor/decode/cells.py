@@ -90,9 +90,7 @@ def put_cell(cells: Rows, at: int, column: int, form: int, value: int) -> None:
 
 
 @helper
-def put_record(
-    records: Rows, at: int, start: int, stop: int, first_cell: int, end_cell: int, shape: int
-) -> None:
+def put_record(records: Rows, at: int, start: int, stop: int, first_cell: int, end_cell: int, shape: int) -> None:
     records[at, START], records[at, STOP], records[at, UPLOAD] = start, stop, -1
     records[at, FIRST_CELL], records[at, END_CELL], records[at, SHAPE] = first_cell, end_cell, shape
 

@@ -157,9 +157,7 @@ def read_cells(
                 continue
             form = cells[cell, 0] & FORM_MASK
             value, local = _read(text, form, cells[cell, 1], field, utf8, spare)
-            if value == UNREAD or (
-                formatted and field == TIME and value != NULL and form < Form.MOMENT.value
-            ):
+            if value == UNREAD or (formatted and field == TIME and value != NULL and form < Form.MOMENT.value):
                 if count < len(unread):
                     unread[count, 0], unread[count, 1], unread[count, 2] = row, field, cell
                 count += 1
@@ -258,6 +256,4 @@ def check_records(
             record[SEQ] = 0
         if placeless or (record[LAT] == 0 and record[LON] == 0):
             record[LAT] = NULL
-            record[LON] = NULL | _digest(
-                text, cells, scanned[row, FIRST_CELL], scanned[row, END_CELL], columns, spare
-            )
+            record[LON] = NULL | _digest(text, cells, scanned[row, FIRST_CELL], scanned[row, END_CELL], columns, spare)

@@ -4,17 +4,7 @@ A quoted cell may span lines only if its record then fits the header. Otherwise 
 alone is at fault, so a stray quote never takes the lines after it.
 """
 
-from processor.decode.cells import (
-    NO_ROOM,
-    Form,
-    Scanned,
-    Scratch,
-    Shape,
-    end_of_line,
-    ends_line,
-    put_cell,
-    put_record,
-)
+from processor.decode.cells import NO_ROOM, Form, Scanned, Scratch, Shape, end_of_line, ends_line, put_cell, put_record
 from routing.kernel import Bytes, Ints, Rows, helper, kernel
 from routing.machine import byte, trailing_zeros, word, wrapping_add
 from routing.text import reference

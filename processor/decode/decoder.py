@@ -14,20 +14,7 @@ from processor.decode.convert import FACTOR, FLAWS, NO_FIELD, Flaw, check_record
 from processor.decode.fields import FIELDS, SPEED_UNITS, FieldMap
 from processor.decode.spellings import TimeReader, from_local
 from routing.kernel import Bytes, Ints, Rows, blank_rows, ints
-from routing.records import (
-    ENTITY,
-    KEPT,
-    RECEIVED,
-    SENT,
-    SEQ,
-    SPEED,
-    START,
-    TIME,
-    UPLOAD,
-    Batch,
-    Origin,
-    Verdict,
-)
+from routing.records import ENTITY, KEPT, RECEIVED, SENT, SEQ, SPEED, START, TIME, UPLOAD, Batch, Origin, Verdict
 from routing.text import NULL, RAW, HeapWriter, new_heap, read_text
 from routing.times import DAY, FIRST_TIME, LAST_TIME
 
@@ -78,13 +65,8 @@ class Decoder:
         if self._zone is not None:
             self._apply_zone(self._zone, records, zoneless, faults)
         if received is not None:
-            document = (
-                np.searchsorted([start for start, _ in origin.documents], scanned.records[:, START], "right")
-                - 1
-            )
-            records[:, RECEIVED] = np.where(
-                records[:, RECEIVED] == NULL, received[document], records[:, RECEIVED]
-            )
+            document = np.searchsorted([start for start, _ in origin.documents], scanned.records[:, START], "right") - 1
+            records[:, RECEIVED] = np.where(records[:, RECEIVED] == NULL, received[document], records[:, RECEIVED])
 
         entity = NULL if self._entity is None else heap.add(_json_text(self._entity))
         text, (verdicts, flaws) = heap.finish(), np.empty((2, count), np.uint8)
@@ -96,9 +78,7 @@ class Decoder:
         for row in np.flatnonzero(verdicts >= Verdict.MALFORMED).tolist():
             if row not in faults:
                 faults[row] = (
-                    FLAWS[Flaw(flaws[row])]
-                    if flaws[row]
-                    else SHAPE_FAULTS[Shape(scanned.records[row, SHAPE])]
+                    FLAWS[Flaw(flaws[row])] if flaws[row] else SHAPE_FAULTS[Shape(scanned.records[row, SHAPE])]
                 )
         return Batch(records, verdicts, scanned.records[:, : UPLOAD + 1].copy(), text, origin, faults)
 
@@ -122,9 +102,7 @@ class Decoder:
         heap: HeapWriter,
         faults: dict[int, str],
     ) -> None:
-        for (row, field, _), (head, word) in zip(
-            unread.tolist(), scanned.cells[unread[:, 2]].tolist(), strict=True
-        ):
+        for (row, field, _), (head, word) in zip(unread.tolist(), scanned.cells[unread[:, 2]].tolist(), strict=True):
             column, form = head >> FORM_BITS, head & FORM_MASK
             if form <= Form.NESTED:
                 raw = read_text(scanned.text, word)
@@ -139,9 +117,7 @@ class Decoder:
             if isinstance(value, bytes):
                 records[row, field] = heap.add(value, flag)
             elif isinstance(value, float):
-                records[row, field] = _word(
-                    value * (columns[column].view(np.float64)[FACTOR] if field == SPEED else 1)
-                )
+                records[row, field] = _word(value * (columns[column].view(np.float64)[FACTOR] if field == SPEED else 1))
             else:
                 records[row, field] = value
                 zoneless[row] |= flag << field

@@ -34,9 +34,7 @@ SPEED_UNITS = {"m/s": 1.0, "km/h": 1000 / 3600, "mph": 1609.344 / 3600, "knots":
 
 _UNIT_SPELLINGS = {"m/s": "ms mps", "km/h": "kmh kph kmph", "mph": "mph", "knots": "knots kn kt kts"}
 _UNITS = {spelling: unit for unit, spellings in _UNIT_SPELLINGS.items() for spelling in spellings.split()}
-_USUAL = {
-    name: (field, rank) for field, (_, names) in FIELDS.items() for rank, name in enumerate(names.split(), 2)
-}
+_USUAL = {name: (field, rank) for field, (_, names) in FIELDS.items() for rank, name in enumerate(names.split(), 2)}
 _BRACKETED = re.compile(r"[(\[]([^)\]]*)[)\]]")
 
 
@@ -84,7 +82,5 @@ class FieldMap:
 
     def columns(self, names: tuple[str, ...]) -> dict[str, str]:
         """The best of some columns for each field, in the order of `FIELDS`."""
-        best = {
-            self.use(name).field: name for name in sorted(names, key=lambda name: self.use(name).rank)[::-1]
-        }
+        best = {self.use(name).field: name for name in sorted(names, key=lambda name: self.use(name).rank)[::-1]}
         return {field: best[field] for field in FIELDS if field in best}

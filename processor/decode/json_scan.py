@@ -62,9 +62,7 @@ def _string(text: Bytes, at: int) -> int:
     while True:
         eight = word(text, at)
         plain = (
-            _at_least(eight, _SPACE)
-            & _at_least(eight ^ _QUOTE * _ONES, 1)
-            & _at_least(eight ^ _BACKSLASH * _ONES, 1)
+            _at_least(eight, _SPACE) & _at_least(eight ^ _QUOTE * _ONES, 1) & _at_least(eight ^ _BACKSLASH * _ONES, 1)
         )
         count = trailing_zeros(~(plain | _LOW_BITS)) >> 3
         at += count
@@ -141,9 +139,7 @@ def _column(text: Bytes, name: int, columns: Rows, table: Ints, state: Ints) -> 
 
 
 @helper
-def _object(
-    text: Bytes, at: int, end: int, cells: Rows, columns: Rows, table: Ints, state: Ints
-) -> tuple[int, int]:
+def _object(text: Bytes, at: int, end: int, cells: Rows, columns: Rows, table: Ints, state: Ints) -> tuple[int, int]:
     """Adds an object's members as cells, as far as there is room. Also returns where its `events` are, or 0."""
     column = events = 0
     at = _space(text, at + 1)
@@ -157,9 +153,7 @@ def _object(
             at = _string(text, key + 1)
             if at < 0:
                 return at, 0
-            expected = columns[column, _FOLLOWER] = _column(
-                text, reference(key + 1, at), columns, table, state
-            )
+            expected = columns[column, _FOLLOWER] = _column(text, reference(key + 1, at), columns, table, state)
         column, start = expected, _colon(text, at)
         if start < 0:
             return start, 0
@@ -170,11 +164,7 @@ def _object(
         elif char in (_OPEN_OBJECT, _OPEN_ARRAY):
             at = _value(text, start)
             form, ref = Form.NESTED.value, reference(start, at)
-            if (
-                char == _OPEN_ARRAY
-                and word(text, key) == _EVENTS
-                and byte(text, _space(text, start + 1)) != _QUOTE
-            ):
+            if char == _OPEN_ARRAY and word(text, key) == _EVENTS and byte(text, _space(text, start + 1)) != _QUOTE:
                 form, events = Form.EMPTY.value, start
         else:
             at = _bare(text, start)
@@ -208,12 +198,7 @@ def _starts_records(text: Bytes, at: int, end: int) -> bool:
 def _resume(text: Bytes, start: int, error: int, end: int, in_array: int) -> int:
     at = start
     while at < end and not ends_line(byte(text, at)):
-        if (
-            in_array
-            and at >= error
-            and byte(text, at) == _COMMA
-            and byte(text, _space(text, at + 1)) == _OPEN_OBJECT
-        ):
+        if in_array and at >= error and byte(text, at) == _COMMA and byte(text, _space(text, at + 1)) == _OPEN_OBJECT:
             break
         at += 1
     return at
@@ -240,9 +225,7 @@ def _scan(
         if char == _CLOSE_ARRAY and upload_stop:
             for event in range(first_event, count):
                 records[event, UPLOAD] = count
-            put_record(
-                records, count, upload_start, upload_stop, upload_cells, upload_end_cells, Shape.UPLOAD.value
-            )
+            put_record(records, count, upload_start, upload_stop, upload_cells, upload_end_cells, Shape.UPLOAD.value)
             count, at, upload_stop = count + 1, upload_stop, 0
             continue
         if char == _COMMA or (char == _CLOSE_ARRAY and state[_IN_ARRAY]):
@@ -300,9 +283,7 @@ class JsonScanner:
         names = (_name(text, ref) for ref in self._columns[1 : self._state[_COLUMNS], _NAME].tolist())
         return Scanned(text, ("", *names), cells, records, consumed)
 
-    def _attempt(
-        self, text: Bytes, ends: Ints, final: bool, cells: Rows, records: Rows
-    ) -> tuple[int, int, int]:
+    def _attempt(self, text: Bytes, ends: Ints, final: bool, cells: Rows, records: Rows) -> tuple[int, int, int]:
         while True:
             self._columns[0], self._state[:] = 0, (self.in_array, 1, 0)
             table = ints(2 * len(self._columns))

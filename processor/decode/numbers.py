@@ -128,9 +128,7 @@ def _zone(text: Bytes, at: int, end: int) -> int:
 
 @helper
 def looks_dated(text: Bytes, at: int, end: int) -> bool:
-    return (
-        end - at >= 16 and byte(text, at + 4) in (_MINUS, _SLASH) and byte(text, at + 7) == byte(text, at + 4)
-    )
+    return end - at >= 16 and byte(text, at + 4) in (_MINUS, _SLASH) and byte(text, at + 7) == byte(text, at + 4)
 
 
 @helper
@@ -148,16 +146,10 @@ def iso_time(text: Bytes, at: int, end: int) -> tuple[int, bool]:
             while _digit(text, at, end) >= 0:
                 scale = unsigned_divide(scale, 10)
                 micros, at = micros + _digit(text, at, end) * scale, at + 1
-    if not (
-        spelt and year > 0 and 1 <= month <= 12 and 0 <= hour < 24 and 0 <= minute < 60 and 0 <= second <= 60
-    ):
+    if not (spelt and year > 0 and 1 <= month <= 12 and 0 <= hour < 24 and 0 <= minute < 60 and 0 <= second <= 60):
         return UNREAD, False
     date, offset = day_number(year, month, day), _zone(text, at, end)
-    if (
-        offset == UNREAD
-        or not 1 <= day <= _MONTH_DAYS[month]
-        or (month == 2 and date == day_number(year, 3, 1))
-    ):
+    if offset == UNREAD or not 1 <= day <= _MONTH_DAYS[month] or (month == 2 and date == day_number(year, 3, 1)):
         return UNREAD, False
     time = date * DAY + hour * HOUR + minute * MINUTE + second * SECOND + micros
     return (time, True) if offset == NULL else (time - offset, False)

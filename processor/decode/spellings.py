@@ -35,9 +35,7 @@ _ZONE_STEP = MINUTE
 class TimeReader:
     """`whole_input` yields the input's bytes, in which some date may show whether the day comes first."""
 
-    def __init__(
-        self, time_format: str | None, whole_input: Callable[[], Iterable[bytes]] | None = None
-    ) -> None:
+    def __init__(self, time_format: str | None, whole_input: Callable[[], Iterable[bytes]] | None = None) -> None:
         self._format, self._whole_input = time_format, whole_input
 
     def read(self, text: str) -> tuple[int, bool]:
@@ -73,11 +71,7 @@ class TimeReader:
             hour = hour % 12 + 12 * (part["half"].upper() == "PM")
         try:
             offset = timedelta(hours=number.get("hours", 0), minutes=number.get("minutes", 0))
-            zone = (
-                timezone(-offset if part.get("sign") == "-" else offset)
-                if {"zone", "sign"} & set(part)
-                else None
-            )
+            zone = timezone(-offset if part.get("sign") == "-" else offset) if {"zone", "sign"} & set(part) else None
             clock = (
                 hour,
                 number.get("minute", 0),
@@ -104,11 +98,7 @@ class TimeReader:
         orders = set()
         for block in self._whole_input():
             pairs = {(int(first), int(second)) for first, _, second in set(_NUMERIC_DATE.findall(block))}
-            orders |= {
-                first > 12
-                for first, second in pairs
-                if 0 < min(first, second) <= 12 < max(first, second) <= 31
-            }
+            orders |= {first > 12 for first, second in pairs if 0 < min(first, second) <= 12 < max(first, second) <= 31}
             if orders:
                 break
         return orders.pop() if len(orders) == 1 else None

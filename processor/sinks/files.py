@@ -90,9 +90,7 @@ class RolledFiles(Output):
     synced before the next is begun.
     """
 
-    def __init__(
-        self, folder: Path, stream: str, updates: bool, seconds: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, folder: Path, stream: str, updates: bool, seconds: Callable[[], float] = time.monotonic) -> None:
         self._folder, self._seconds = folder / stream, seconds
         self.name = f"file:{self._folder}:{'updates' if updates else 'final'}"
         self.channel = Channel(stream, updates)
@@ -107,20 +105,14 @@ class RolledFiles(Output):
             self._part = _Appender(parts[self._start])
         self.position = self._end if position is None else position
         if self._part and (position is None or self._end < position):
-            _log.warning(
-                "The rows in %s do not lead up to this state's. Going on in a new part.", self._folder
-            )
+            _log.warning("The rows in %s do not lead up to this state's. Going on in a new part.", self._folder)
             self._roll()
 
     def write(self, parts: Sequence[Data]) -> None:
         for part in map(disk.as_bytes, parts):
             if self.position < self._end:
                 part = self._skip_written(part)
-            elif (
-                not self._part
-                or self._part.size >= PART_BYTES
-                or self._seconds() - self._begun >= _PART_SECONDS
-            ):
+            elif not self._part or self._part.size >= PART_BYTES or self._seconds() - self._begun >= _PART_SECONDS:
                 self._roll()
             if self._part and part:
                 self._part.write([part])

@@ -52,9 +52,7 @@ def _units(value: float) -> int:
 
 
 @kernel
-def _survey(
-    rows: Rows, starts: Ints, stops: Ints, names: Ints, columns: Rows, long: Floats
-) -> tuple[int, int]:
+def _survey(rows: Rows, starts: Ints, stops: Ints, names: Ints, columns: Rows, long: Floats) -> tuple[int, int]:
     """Lists the numbers that need many digits. Returns how many, and the size of the names to be written."""
     count = size = 0
     for run in range(len(starts)):
@@ -143,12 +141,8 @@ def _encode(
 def _layout(schema: Schema, width: int) -> _Layout:
     labels, shown = HeapWriter(), schema.columns[:width]
     spelt = [b",%s:" % orjson.dumps(column.name) for column in shown]
-    rows = [
-        (column.kind, column.optional, labels.add(label)) for column, label in zip(shown, spelt, strict=True)
-    ]
-    return _Layout(
-        np.array(rows, np.int64), labels.finish(), sum(map(len, spelt)) + width * _LONGEST_VALUE + 3
-    )
+    rows = [(column.kind, column.optional, labels.add(label)) for column, label in zip(shown, spelt, strict=True)]
+    return _Layout(np.array(rows, np.int64), labels.finish(), sum(map(len, spelt)) + width * _LONGEST_VALUE + 3)
 
 
 def row_head(channel: Channel, op: Op, rev: int) -> dict[str, str | int]:
@@ -169,15 +163,7 @@ def encode(change: Change, channel: Channel, rev: int) -> Bytes:
 
     def attempt(long: Bytes) -> int:
         return _encode(
-            *spans,
-            runs.text,
-            change.names,
-            change.name_text,
-            heap_of(head),
-            len(head),
-            *layout[:2],
-            long,
-            out,
+            *spans, runs.text, change.names, change.name_text, heap_of(head), len(head), *layout[:2], long, out
         )
 
     if (size := attempt(NO_TEXT)) < 0:

@@ -32,10 +32,7 @@ def rejected_rows(entry: Entry, verdicts: Bytes) -> Iterator[dict[str, Any]]:
     rows = rows[batch.spans[rows, 0].argsort(kind="stable")]
     lines, contents = _Lines(batch), _Contents(batch)
     for row, (start, stop, upload), (entity, received) in zip(
-        rows.tolist(),
-        batch.spans[rows].tolist(),
-        batch.records[rows][:, [ENTITY, RECEIVED]].tolist(),
-        strict=True,
+        rows.tolist(), batch.spans[rows].tolist(), batch.records[rows][:, [ENTITY, RECEIVED]].tolist(), strict=True
     ):
         yield {
             "entity": None if entity == NULL else orjson.Fragment(b'"%s"' % read_text(batch.text, entity)),
@@ -81,9 +78,7 @@ class _Contents:
         raw, origin = self._batch.text[start:stop].tobytes(), self._batch.origin
         try:
             if origin.separator:
-                (cells,) = csv.reader(
-                    [raw.decode()], delimiter=origin.separator, skipinitialspace=True, strict=True
-                )
+                (cells,) = csv.reader([raw.decode()], delimiter=origin.separator, skipinitialspace=True, strict=True)
                 named = dict(zip(origin.header, cells, strict=True))
                 if len(named) == len(cells):
                     return named
@@ -101,6 +96,4 @@ class _Contents:
         members = self._batch.text[start:stop].tobytes()
         events = self._batch.spans[self._batch.spans[:, 2] == row]
         members = members[: events[0, 0] - start] + members[events[-1, 1] - start :]
-        return {
-            name: value for name, value in orjson.loads(members).items() if name not in ("events", "horizon")
-        }
+        return {name: value for name, value in orjson.loads(members).items() if name not in ("events", "horizon")}

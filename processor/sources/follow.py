@@ -69,10 +69,7 @@ class FollowedFile:
         self._position = {"reader": reader.position(), "signature": _signature(self._file, reader.offset)}
         backlog = Backlog.UNORDERED if reader.offset < self._unordered_until else Backlog.ORDERED
         return Parcel(
-            self._partition,
-            batch,
-            Backlog.NONE if reader.at_end and not replaced else backlog,
-            self._position,
+            self._partition, batch, Backlog.NONE if reader.at_end and not replaced else backlog, self._position
         )
 
     def _open(self) -> bool:

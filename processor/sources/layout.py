@@ -44,9 +44,7 @@ def find_layout(name: str, head: bytes, fields: FieldMap) -> Layout | None:
     start, suffix = len(BOM) * head.startswith(BOM), PurePath(name).suffix.lower()
     looks_json = head[start:].lstrip()[:1] in (b"{", b"[") and suffix not in (".csv", ".tsv")
     if looks_json or suffix in (".json", ".jsonl", ".ndjson"):
-        return Layout(
-            JsonScanner().scan(heap_of(head[start:]), ints(1, len(head) - start), True).names[1:], start
-        )
+        return Layout(JsonScanner().scan(heap_of(head[start:]), ints(1, len(head) - start), True).names[1:], start)
     found = [layout for layout in _header_rows(head, start) if "time" in fields.columns(layout.names)]
     return max(found, key=lambda layout: len(fields.columns(layout.names)), default=None)
 
@@ -62,10 +60,7 @@ def _header_rows(head: bytes, start: int) -> list[Layout]:
     for number, line in zip(range(1, _TITLE_LINES), _LINE.finditer(head, start), strict=False):
         text = line[1][: csv.field_size_limit()].decode(errors="replace").replace("\0", "\ufffd")
         for separator in _SEPARATORS:
-            names = [
-                name.strip()
-                for name in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
-            ]
+            names = [name.strip() for name in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])]
             layouts.append(Layout(tuple(names), line.end(), number + 1, separator, names))
     return layouts
 

@@ -67,12 +67,8 @@ class ParquetReader:
         cells, texts = np.empty((len(table), len(read), 2), np.int64), list[Bytes]()
         for place, at in enumerate(read):
             column = table.column(at)
-            form, cells[:, place, 1] = _cells(
-                column, uses[at].field == "entity" or uses[at].kept is not None, texts
-            )
-            forms = (
-                np.where(column.is_null().to_numpy(False), Form.EMPTY, form) if column.null_count else form
-            )
+            form, cells[:, place, 1] = _cells(column, uses[at].field == "entity" or uses[at].kept is not None, texts)
+            forms = np.where(column.is_null().to_numpy(False), Form.EMPTY, form) if column.null_count else form
             cells[:, place, 0] = at << FORM_BITS | forms
         records = np.zeros((len(table), RECORD_WORDS), np.int64)
         records[:, START], records[:, UPLOAD] = np.arange(len(table)), -1
@@ -93,11 +89,9 @@ def _all_placed(lat: pa.Array) -> bool:
 
 def _content(table: pa.RecordBatch, row: int) -> dict[str, Any]:
     return {
-        name: (
-            column.slice(row, 1).cast(pa.string())
-            if pa.types.is_temporal(column.type)
-            else column.slice(row, 1)
-        )[0].as_py()
+        name: (column.slice(row, 1).cast(pa.string()) if pa.types.is_temporal(column.type) else column.slice(row, 1))[
+            0
+        ].as_py()
         for name, column in zip(table.schema.names, table.columns, strict=True)
     }
 
@@ -117,14 +111,9 @@ def _cells(column: pa.Array, as_text: bool, texts: list[Bytes]) -> tuple[Form, I
     form = Form.TEXT
     if pa.types.is_nested(kind):
         form, column = Form.NESTED, pa.array([orjson.dumps(value, str) for value in column.to_pylist()])
-    elif not (
-        pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
-    ):
+    elif not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)):
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-        form, column = (
-            Form.BARE if numeric or pa.types.is_boolean(kind) else form,
-            column.cast(pa.large_string()),
-        )
+        form, column = (Form.BARE if numeric or pa.types.is_boolean(kind) else form, column.cast(pa.large_string()))
     column = column.cast(pa.large_binary())
     _, offsets, data = column.buffers()
     edges = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)

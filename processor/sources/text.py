@@ -64,11 +64,7 @@ class TextReader:
             data = self._fill(size)
             full = len(data) >= LONGEST_RECORD
             # Of a file that is still being written, only whole lines are read.
-            end = (
-                _after_last_line(data)
-                if (self._growing and self.at_end) or (full and not self.at_end)
-                else len(data)
-            )
+            end = _after_last_line(data) if (self._growing and self.at_end) or (full and not self.at_end) else len(data)
             end = end or len(data) * full
             self._left = data[end:].copy()
             self._text = text = data.base[: end + PADDING]  # type: ignore[index]

@@ -92,9 +92,7 @@ class Uploads:
         if uploads[0].backfill:
             self._hold("a backfill")
         self.waiting_bytes -= sum(len(upload.body) for upload in uploads)
-        verdicts = await self._engine.submit(
-            Parcel(PARTITION, batch, Backlog.ORDERED if self._pile else Backlog.NONE)
-        )
+        verdicts = await self._engine.submit(Parcel(PARTITION, batch, Backlog.ORDERED if self._pile else Backlog.NONE))
         verdicts.add_done_callback(functools.partial(_answer, uploads, batch))
 
     def _decode(self, uploads: list[Upload]) -> Batch:
@@ -111,18 +109,11 @@ class Uploads:
 
 def _answer(uploads: list[Upload], batch: Batch, done: asyncio.Future[Bytes]) -> None:
     verdicts = done.result()
-    owners = (
-        np.searchsorted([start for start, _ in batch.origin.documents], batch.spans[:, START], "right") - 1
-    )
+    owners = np.searchsorted([start for start, _ in batch.origin.documents], batch.spans[:, START], "right") - 1
     counts = np.bincount(owners * len(Verdict) + verdicts, minlength=len(uploads) * len(Verdict))
     firsts = owners.searchsorted(np.arange(len(uploads) + 1)).tolist()
-    for number, (upload, count) in enumerate(
-        zip(uploads, counts.reshape(len(uploads), -1).tolist(), strict=True)
-    ):
-        receipt: dict[str, Any] = {
-            "accepted": count[Verdict.ACCEPTED],
-            "duplicates": count[Verdict.DUPLICATE],
-        }
+    for number, (upload, count) in enumerate(zip(uploads, counts.reshape(len(uploads), -1).tolist(), strict=True)):
+        receipt: dict[str, Any] = {"accepted": count[Verdict.ACCEPTED], "duplicates": count[Verdict.DUPLICATE]}
         receipt["rejected"] = {reason.name.lower(): count[reason] for reason in REJECTIONS if count[reason]}
         if receipt["rejected"]:
             own = verdicts[firsts[number] : firsts[number + 1]]
