@@ -154,11 +154,9 @@ class Entities:
         """Sorts some rows of a batch by entity, and numbers the entities that are new."""
         numbers, done = np.empty(len(rows), np.int64), 0
         while True:
-            registers = self._hashes.values, self.names.values, self.keys.values
+            names = self._table, self._hashes.values, self.names.values, self.keys.values, self.text
             more, self.count, self._used = _intern(
-                *(records, rows[done:], text, first_arrival),
-                *(self._table, *registers, self.text, self.count, self._used),
-                numbers[done:],
+                records, rows[done:], text, first_arrival, *names, self.count, self._used, numbers[done:]
             )
             if (done := done + more) == len(rows):
                 break

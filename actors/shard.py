@@ -43,7 +43,7 @@ class Shard:
         self._events = tables.new_log("events", events.event_schema(plan.kept))
         self._admission = Admission(self._events, entities)
         self._stages = {op.name: Stage(op, self._events, entities, tables.new_log) for op in plan.operators}
-        logs = {"events": self._events} | {name: stage.output for name, stage in self._stages.items()}
+        self._logs = logs = {"events": self._events} | {name: stage.output for name, stage in self._stages.items()}
         #: For each stream, the first row that is not final.
         self._open = {name: Cursor(f"{name}.open", log, entities) for name, log in logs.items()}
         self._remembered = Cursor("events.remembered", self._events, entities)
@@ -58,13 +58,14 @@ class Shard:
             yield from self._empty_inbox(self._entities.all(), entry, findings)
         if len(rows):
             yield from self._take(entry, rows, findings)
+        if entry.restate:
+            yield from self._restate(floors)
         watermarks = None
         if entry.sweep:
             yield from self._settle(self._entities.all(), floors)
             watermarks = self._watermarks(floors)
         if floors == CLOSED and "latest" in self._plan.finals:
-            for part in bounded(ints(self._entities.count, 1)):
-                yield self._latest(Op.FINAL, np.arange(part.start, part.stop))
+            yield from self._all_latest(Op.FINAL)
         return Report(findings, watermarks, self.size)
 
     @property
@@ -112,7 +113,7 @@ class Shard:
             for cursor in cursors:
                 cursor.rewind(some, since)
             if "events" in self._plan.updates:
-                yield self._change("events", Op.UPSERT, some, events.for_output(new))
+                yield self._change("events", Op.UPSERT, some, new)
             if self._plan.provisional:
                 yield from self._revise(some)
             self.tables.make_room()
@@ -137,7 +138,7 @@ class Shard:
             yield from self._close(stage, entities, horizons)
         if "events" in self._plan.finals:
             for some, low, high in self._open["events"].walk(entities, horizons):
-                yield self._change("events", Op.FINAL, some, events.for_output(self._events.read(some, low, high)))
+                yield self._change("events", Op.FINAL, some, self._events.read(some, low, high))
 
         some, forgotten = self._remembered.due(entities, np.minimum(horizons, floors.undeclared))
         if len(some):
@@ -152,6 +153,18 @@ class Shard:
             if name in self._plan.finals:
                 yield self._change(name, Op.FINAL, some, log.read(some, low, high))
             log.expire(some, np.minimum(high, log.end[some] - (name == _LATEST_OF)))
+
+    def _restate(self, floors: Floors) -> Iterator[Change]:
+        entities = self._entities.all()
+        never = ints(len(entities), NEVER)
+        for name, low in self._stream_horizons(self._admission.horizons(entities, floors)).items():
+            log = self._logs[name]
+            for part, high in log.slices(entities, low, never, split=True) if name in self._plan.updates else ():
+                rows = log.read(entities[part], low[part], high)
+                yield self._change(name, Op.UPSERT, entities[part], rows)
+                low[part] = high
+        if "latest" in self._plan.updates:
+            yield from self._all_latest(Op.UPSERT)
 
     def _marks(self, entities: Ints, before: Ints, floors: Floors) -> Iterator[Change]:
         after = self._stream_horizons(self._admission.horizons(entities, floors))
@@ -171,9 +184,15 @@ class Shard:
     def _stream_horizons(self, horizons: Ints) -> dict[str, Ints]:
         return {"events": horizons} | {name: stage.operator.horizon(horizons) for name, stage in self._stages.items()}
 
+    def _all_latest(self, op: Op) -> Iterator[Change]:
+        for part in bounded(ints(self._entities.count, 1)):
+            yield self._latest(op, np.arange(part.start, part.stop))
+
     def _latest(self, op: Op, entities: Ints) -> Change:
         rows = self._stages[_LATEST_OF].output.last_before(entities, ints(len(entities), NEVER))
         return self._change("latest", op, entities, rows)
 
     def _change(self, stream: str, op: Op, entities: Ints, runs: Runs) -> Change:
+        if runs.schema is self._events.schema:
+            runs = events.for_output(runs)
         return Change(stream, op, runs, self._entities.names[entities], self._entities.text)

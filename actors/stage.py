@@ -115,7 +115,7 @@ class Stage:
 
 def _cuts(events: Runs) -> Iterator[Ints]:
     """Where to stop and save on the way through long runs: ever closer to their ends, between two times."""
-    distances, longest = [], events.sizes.max()
+    distances, longest = list[int](), events.sizes.max()
     while (distance := _SPACING * _THINNING ** len(distances)) + _SPACING <= longest:
         distances.append(distance)
     for distance in reversed(distances):

@@ -26,15 +26,18 @@ class StateFolder:
         self.store = SegmentStore(path / "segments")
         self._manifest = path / "manifest.json"
 
+    def last_checkpoint(self) -> Manifest | None:
+        """None if the folder is new."""
+        if self._manifest.exists():
+            return read_manifest(self._manifest)
+        if any(path.stat().st_size for path in self.journal.files().values()) or self.store.numbers():
+            raise StateError(f"{self._manifest} is missing. Restore the state folder from a backup.")
+        return None
+
     def read(self) -> Manifest | None:
-        """The last checkpoint, or None if the folder is new."""
-        if not self._manifest.exists():
-            if any(path.stat().st_size for path in self.journal.files().values()) or self.store.numbers():
-                raise StateError(f"{self._manifest} is missing. Restore the state folder from a backup.")
-            return None
-        manifest = read_manifest(self._manifest)
-        checked = 0
-        for segment in sorted(manifest.segments(), reverse=True):
+        """`last_checkpoint`, with its segments checked."""
+        manifest, checked = self.last_checkpoint(), 0
+        for segment in sorted(manifest.segments() if manifest else (), reverse=True):
             checked += segment.size
             self.store.verify(segment, content=checked <= _CHECKED_AT_ONCE)
         return manifest

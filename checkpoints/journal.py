@@ -54,7 +54,7 @@ def _encode(entry: Entry) -> list[disk.Data]:
     batch = entry.batch
     description = msgpack.packb(
         [
-            [entry.now, entry.rules, entry.floors_before, entry.sweep],
+            [entry.now, entry.rules, entry.floors_before, entry.sweep, entry.restate],
             astuple(entry.after),
             [batch.records.shape, astuple(batch.origin), list(batch.faults.items())],
         ],
@@ -68,7 +68,7 @@ def _decode(payload: bytearray) -> Entry:
     arrays = _WORD.size + _WORD.unpack_from(payload)[0]
     unpacker = msgpack.Unpacker(unicode_errors="surrogateescape", max_buffer_size=0)
     unpacker.feed(payload[_WORD.size : arrays])
-    (now, rules, floors_before, sweep), after, ((count, width), origin, faults) = unpacker.unpack()
+    (now, rules, floors_before, *flags), after, ((count, width), origin, faults) = unpacker.unpack()
     number, arrivals, clock, floors, positions = after
     sizes = np.cumsum([8 * count * width, 8 * count * 3, count])
     records, spans, verdicts, text = np.split(np.frombuffer(payload, np.uint8, offset=arrays), sizes)
@@ -81,7 +81,7 @@ def _decode(payload: bytearray) -> Entry:
         dict(faults),
     )
     progress = Progress(number, arrivals, ClockState(*clock), Floors(*floors), positions)
-    return Entry(batch, now, TimeRules(*rules), Floors(*floors_before), progress, sweep)
+    return Entry(batch, now, TimeRules(*rules), Floors(*floors_before), progress, *flags)
 
 
 class Journal:
@@ -112,7 +112,7 @@ class Journal:
                 yield entry
 
     def _read_file(self, path: Path, repair: bool) -> Iterator[Entry]:
-        with path.open("r+b" if repair else "rb") as file:
+        with path.open("r+b") if repair else path.open("rb") as file:
             if repair:
                 disk.sync(path)  # The last frame may be whole but not yet durable, and is about to take effect.
             whole = 0

@@ -31,16 +31,21 @@ class Manifest:
     #: How many bytes of each output had been written.
     outputs: dict[str, int]
     counts: dict[str, list[int]]
+    #: How many entities each shard had when it was written.
+    entities: list[int]
 
     def segments(self) -> set[Segment]:
         return {segment for tables in self.shards for segments in tables.values() for segment in segments}
 
+    def tables(self) -> Tables:
+        """The segments of all the shards together."""
+        names = {name for tables in self.shards for name in tables}
+        return {name: tuple(sorted({s for tables in self.shards for s in tables[name]})) for name in names}
+
     def rescaled(self, count: int) -> "Manifest":
         """Gives every new shard all the segments. Each reads only its own slots, and compacts the rest away."""
-        names = {name for tables in self.shards for name in tables}
-        shared = {name: tuple(sorted({s for tables in self.shards for s in tables[name]})) for name in names}
         least = {name: Watermark(min(marks[name].time for marks in self.watermarks)) for name in self.watermarks[0]}
-        return replace(self, shards=[shared] * count, watermarks=[least] * count)
+        return replace(self, shards=[self.tables()] * count, watermarks=[least] * count)
 
 
 _MANIFEST = TypeAdapter(Manifest)

@@ -30,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(options.command(options))
     except (TarryError, OSError) as error:
+        if isinstance(error, BrokenPipeError):  # As under `| head`. Python would complain again on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
         print(f"tarry: {cause}", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
@@ -91,7 +93,7 @@ def _until_signalled(work: Callable[[asyncio.Event], Coroutine[Any, Any, _T]]) -
 def _run(options: argparse.Namespace) -> int:
     """Run the daemon."""
     settings = _settings(options)
-    from processor.daemon import serve
+    from processor.api.server import serve
 
     _until_signalled(lambda stop: serve(settings, stop))
     return 0
@@ -120,10 +122,10 @@ def _replay(options: argparse.Namespace) -> int:
 
 def _demo(options: argparse.Namespace) -> int:
     """Run the daemon, fed by a simulated fleet with late uploads and bad clocks."""
-    from processor import demo
+    settings = _settings(options, state=None, lateness="90s", hangouts={"density": "STB_GH7_1MIN", "dwell": "30s"})
+    from processor.demo import show
 
-    settings = _settings(options, **demo.DEFAULTS)
-    _until_signalled(lambda stop: demo.show(settings, stop))
+    _until_signalled(lambda stop: show(settings, stop))
     return 0
 
 

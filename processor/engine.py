@@ -12,7 +12,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from checkpoints.manifest import Manifest
 from processor import upkeep
 from processor.publisher import Publisher, Step, deliver
 from processor.sinks.output import Output
+from processor.waiting import set_within
 from routing.entry import Entry
 from routing.errors import SettingsError
 from routing.horizons import TimeRules, Watermark
@@ -106,8 +107,7 @@ class Engine:
         stopping = self.spawn(stop.wait())
         stopping.add_done_callback(lambda _: self._journal_full.set())
         while not stop.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._journal_full.wait(), min(every / SECOND, 1e9))
+            await set_within(self._journal_full, every / SECOND)
             self._journal_full.clear()
             if not stop.is_set():
                 await self.checkpoint()
@@ -130,6 +130,10 @@ class Engine:
     def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         """Runs a task whose failure is the engine's, and which the engine's failure cancels."""
         return self._tasks.create_task(work)
+
+    async def shielded(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """Waits for work that must be finished even if the caller is cancelled."""
+        return await asyncio.shield(self.spawn(work))
 
     async def off_loop(self, function: Callable[..., _T], *arguments: Any) -> _T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
@@ -201,6 +205,8 @@ class Engine:
         for output in outputs:
             await self.off_loop(output.recovered if output in known else functools.partial(output.open, None))
         self.publisher.outputs = outputs
+        if progress.arrivals and any(output.channel.updates and output not in known for output in outputs):
+            await self._append(self.router.restate(self.setup.now()))
         await self.rescale(self.setup.shards)
 
     async def _start_actors(self, manifest: Manifest) -> None:
@@ -219,7 +225,7 @@ class Engine:
 def _first_checkpoint(setup: Setup, folder: StateFolder) -> Manifest:
     streams = ["events", *(operator.name for operator in setup.plan.operators)]
     watermarks = [dict.fromkeys(streams, Watermark())] * setup.shards
-    manifest = Manifest(setup.shape, no_progress(), [{}] * setup.shards, watermarks, {}, {})
+    manifest = Manifest(setup.shape, no_progress(), [{}] * setup.shards, watermarks, {}, {}, [])
     folder.journal.roll(1)
     folder.commit(manifest, set())
     return manifest

@@ -76,6 +76,7 @@ class Published(NamedTuple):
     watermarks: list[dict[str, Watermark]]
     outputs: dict[str, int]
     counts: dict[str, list[int]]
+    entities: list[int]
 
 
 class Publisher:
@@ -106,7 +107,8 @@ class Publisher:
                 await self._publish(item)
             elif not item.cancelled():
                 positions = {output.name: output.position for output in self.outputs}
-                item.set_result(Published(self.watermarks, positions, self.tally.stored()))
+                entities = [size.entities for size in self.sizes]
+                item.set_result(Published(self.watermarks, positions, self.tally.stored(), entities))
 
     async def _publish(self, step: Step) -> None:
         reports: dict[int, Report] = {}

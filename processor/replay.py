@@ -63,11 +63,7 @@ class Replay:
 
     async def run(self, stop: asyncio.Event, progress: Callable[[int], None]) -> Outcome:
         """`progress` is told how many bytes have been read. With a state, `stop` leaves a checkpoint to resume."""
-        for name in self.sizes:
-            if name != STDIN and Path(name).is_file():  # Fail before anything is written over.
-                with self._reading(name):
-                    pass
-        self._out.mkdir(parents=True, exist_ok=True)
+        self._prepare()
         with self._state() as folder:
             async with running(self._setup, folder, list(self.outputs)) as engine:
                 done = asyncio.Event()
@@ -85,6 +81,13 @@ class Replay:
                 self._outcome.tally = engine.publisher.tally
                 self._outcome.entities = sum(size.entities for size in engine.publisher.sizes)
         return self._outcome
+
+    def _prepare(self) -> None:
+        for name in self.sizes:
+            if name != STDIN and Path(name).is_file():  # Fail before anything is written over.
+                with self._reading(name):
+                    pass
+        self._out.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
     def _state(self) -> Iterator[StateFolder]:

@@ -33,6 +33,8 @@ class Entry:
     after: Progress
     #: Whether every entity is held against its horizon after this batch, and not only those in it.
     sweep: bool
+    #: Whether every open row is given again, for the sake of an update stream that has just been added.
+    restate: bool = False
 
     @property
     def number(self) -> int:

@@ -1,5 +1,6 @@
 """Turns batches, in the order they are handed over, into the journal's entries."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from routing.clock import Backlog, ClockState, StreamClock
@@ -43,6 +44,9 @@ class Router:
         self.clock.tick(now)
         floors = self._floors()
         return None if floors == self._swept else self._entry(empty_batch(), now, floors, {}, True)
+
+    def restate(self, now: int) -> Entry:
+        return replace(self._entry(empty_batch(), now, self.progress.floors, {}, False), restate=True)
 
     def close(self, now: int) -> Entry:
         """The end of all input."""

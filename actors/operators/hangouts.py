@@ -180,17 +180,13 @@ class Hangouts(Operator):
 
     def __init__(self, density: Density, min_events: int, dwell: int, spanning: bool, span_percent: float) -> None:
         self._density, self._spanning = density, spanning
-        self._rule = min_events, dwell, spanning, float(span_percent)
+        self._rule = *density, min_events, dwell, spanning, float(span_percent)
 
     def fold(self, events: Runs, state: Runs) -> tuple[Runs, Runs]:
         held, total = state.text_size(), events.total
         reports = blank_rows(held // _REPORT_SIZE + 2 * total, _REPORT_WORDS)
         lists, edges = new_heap(held + total * (8 + 2 * _REPORT_SIZE)), np.empty(len(events) + 1, np.int64)
-        _detect(
-            *(events.rows, events.starts, events.stops, state.rows, state.text),
-            *(*self._density, *self._rule),
-            *(lists, reports, edges),
-        )
+        _detect(events.rows, events.starts, events.stops, state.rows, state.text, *self._rule, lists, reports, edges)
         count = edges[-1]
         found = Runs(
             self.schema, blank_rows(count, self.schema.width), edges[:-1], edges[1:], new_heap(count * LONGEST_BOX)

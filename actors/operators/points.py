@@ -140,7 +140,8 @@ class Points(Operator):
         if len(far):
             which, origins, floats = far[:, 0], far.view(np.float64), rows.view(np.float64)
             floats[which, _STEP] = far_geodesics(origins[:, 1], origins[:, 2], floats[which, _LAT], floats[which, _LON])
-        _plain_odometer(rows, edges, *map(state.column, ("time", "total_m", "jam_m")), self._jam_speed)
+        sums = state.column("total_m"), state.column("jam_m")
+        _plain_odometer(rows, edges, state.column("time"), *sums, self._jam_speed)
         points = Runs(self.schema, rows, edges[:-1], edges[1:], events.text)
         if len(self.schema.texts):
             points, state = self._add_text(points, state)

@@ -135,7 +135,7 @@ def _column(text: Bytes, name: int, columns: Rows, table: Ints, state: Ints) -> 
         table[slot] = state[_COLUMNS]
         columns[table[slot], _NAME], columns[table[slot], _FOLLOWER] = name, 0
         state[_COLUMNS] += 1
-    return table[slot]
+    return int(table[slot])
 
 
 @helper

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from io import FileIO
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 from checkpoints import disk
 from checkpoints.disk import Data
 from processor.sinks.output import Channel, Output
-from routing.errors import StateError
+from routing.errors import SettingsError, StateError
 
 _log = logging.getLogger("tarry")
 _SUFFIX = ".jsonl"
@@ -83,6 +84,18 @@ class ResultFile(Output):
             self._file.close()
 
 
+def _identify(folder: Path, emit: str) -> str:
+    """A name that is kept in the folder, so that a checkpoint knows it however it is moved or spelt."""
+    folder.mkdir(parents=True, exist_ok=True)
+    marker = folder / ".tarry-sink"
+    if not marker.exists():
+        disk.replace(marker, f"{emit}:{folder.name}:{uuid.uuid4()}".encode())
+    name = marker.read_text("utf-8")
+    if not name.startswith(f"{emit}:"):
+        raise SettingsError(f"{folder} holds rows that were not written with emit = {emit!r}. Use another path.")
+    return name
+
+
 class RolledFiles(Output):
     """A stream's parts, each named by the position of its first byte.
 
@@ -92,14 +105,13 @@ class RolledFiles(Output):
 
     def __init__(self, folder: Path, stream: str, updates: bool, seconds: Callable[[], float] = time.monotonic) -> None:
         self._folder, self._seconds = folder / stream, seconds
-        self.name = f"file:{self._folder}:{'updates' if updates else 'final'}"
+        self.name = _identify(self._folder, "updates" if updates else "final")
         self.channel = Channel(stream, updates)
         self._part: _Appender | None = None
         self._start, self._begun = 0, seconds()
         self._rolling = threading.Lock()
 
     def open(self, position: int | None) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
         if parts := disk.numbered(self._folder, _SUFFIX):
             self._start = max(parts)
             self._part = _Appender(parts[self._start])

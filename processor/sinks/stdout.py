@@ -13,5 +13,5 @@ class Stdout(Output):
         self.channel = Channel(stream, updates, labelled=True)
 
     def write(self, parts: Sequence[Data]) -> None:
-        with open(sys.stdout.fileno(), "wb", closefd=False) as stdout:  # noqa: PTH123
+        with open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
             stdout.writelines(map(as_bytes, parts))

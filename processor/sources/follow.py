@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from processor.engine import Engine
 from processor.sources.files import checked_layout
 from processor.sources.layout import find_layout
 from processor.sources.text import HEAD_BYTES, TextReader
+from processor.waiting import set_within
 from routing.clock import Backlog
 from routing.records import empty_batch
 from routing.router import Parcel
@@ -47,8 +47,7 @@ class FollowedFile:
                     await self._engine.submit(parcel)
                     self._backlog = parcel.backlog
                 if parcel.backlog is Backlog.NONE:
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(stop.wait(), POLL_SECONDS)
+                    await set_within(stop, POLL_SECONDS)
         finally:
             if self._file:
                 self._file.close()

@@ -71,7 +71,7 @@ def require_columns(
     """The `wanted` fields must have a column. So must those that settings name, if `names` are `all_known`."""
     found = fields.columns(names)
     shown = ", ".join(repr(name[:40]) for name in names[:80] if name) or "none"
-    for name in (*wanted, *(field for field in fields.chosen if all_known or field == "entity")):
+    for name in (*wanted, *(name for name in fields.chosen if all_known or name == "entity")):
         if name not in found:
             setting = f"fields.{name} = {fields.chosen[name]!r}" if name in fields.chosen else name
             advice = "" if name in fields.chosen else f" Name the right one with --set fields.{name}=COLUMN."

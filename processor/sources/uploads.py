@@ -1,9 +1,8 @@
 """Records that devices push. Whatever piles up while the journal is being written becomes one batch."""
 
 import asyncio
-import functools
 from collections import deque
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +30,10 @@ class FullError(Exception):
     """Not taken, and nothing is wrong with it: try again later."""
 
 
+class StoppingError(Exception):
+    """It may or may not have been taken: send it again after the restart."""
+
+
 class Upload(NamedTuple):
     #: JSON, in any of its forms.
     body: bytes
@@ -44,6 +47,7 @@ class Uploads:
         self._engine, self._grace = engine, grace
         self._scanner, self._decoder = JsonScanner(), Decoder(fields, TimeReader(fields.settings.time_format))
         self._pile: deque[Upload] = deque()
+        self._unanswered: deque[list[Upload]] = deque()
         self.waiting_bytes = self.refused = 0
         self._arrived, self._closed = asyncio.Event(), False
         engine.router.clock.report(PARTITION, Backlog.NONE)
@@ -52,8 +56,11 @@ class Uploads:
 
     def take(self, body: bytes, *, backfill: bool) -> asyncio.Future[dict[str, Any]]:
         """The future has the receipt, once the records are durable and their rows are written."""
-        if self._closed or (self._pile and self.waiting_bytes + len(body) > PILE_BYTES):
-            self.refuse()
+        if self._closed:
+            raise StoppingError
+        if self._pile and self.waiting_bytes + len(body) > PILE_BYTES:
+            self.refused += 1
+            self._hold("devices may have a backlog from refused load")
             raise FullError
         if backfill:
             self._hold("a backfill")
@@ -64,14 +71,17 @@ class Uploads:
         self._arrived.set()
         return upload.receipt
 
-    def refuse(self) -> None:
-        self.refused += 1
-        self._hold("devices may have a backlog from refused load")
-
     def close(self) -> None:
         """`run` returns once all that was taken is in the journal."""
         self._closed = True
         self._arrived.set()
+
+    def abandon(self) -> None:
+        """Answers all that are still waiting, once the engine has stopped."""
+        self._closed = True
+        for upload in chain(self._pile, *self._unanswered):
+            if not upload.receipt.done():
+                upload.receipt.set_exception(StoppingError())
 
     async def run(self) -> None:
         while self._pile or not self._closed:
@@ -88,12 +98,13 @@ class Uploads:
         return uploads
 
     async def _submit(self, uploads: list[Upload]) -> None:
+        self._unanswered.append(uploads)
         batch = await self._engine.off_loop(self._decode, uploads)
         if uploads[0].backfill:
             self._hold("a backfill")
         self.waiting_bytes -= sum(len(upload.body) for upload in uploads)
         verdicts = await self._engine.submit(Parcel(PARTITION, batch, Backlog.ORDERED if self._pile else Backlog.NONE))
-        verdicts.add_done_callback(functools.partial(_answer, uploads, batch))
+        verdicts.add_done_callback(lambda done: _answer(self._unanswered.popleft(), batch, done.result()))
 
     def _decode(self, uploads: list[Upload]) -> Batch:
         starts = list(accumulate((len(upload.body) + 1 for upload in uploads), initial=0))
@@ -107,8 +118,7 @@ class Uploads:
         self._engine.router.clock.hold(reason, self._engine.setup.now() + self._grace)
 
 
-def _answer(uploads: list[Upload], batch: Batch, done: asyncio.Future[Bytes]) -> None:
-    verdicts = done.result()
+def _answer(uploads: list[Upload], batch: Batch, verdicts: Bytes) -> None:
     owners = np.searchsorted([start for start, _ in batch.origin.documents], batch.spans[:, START], "right") - 1
     counts = np.bincount(owners * len(Verdict) + verdicts, minlength=len(uploads) * len(Verdict))
     firsts = owners.searchsorted(np.arange(len(uploads) + 1)).tolist()
@@ -126,5 +136,5 @@ def _answer(uploads: list[Upload], batch: Batch, done: asyncio.Future[Bytes]) ->
                 }
                 for place in np.flatnonzero(own[rows] >= Verdict.MALFORMED)[:_ERRORS_SHOWN].tolist()
             ]
-        if not upload.receipt.cancelled():
+        if not upload.receipt.done():
             upload.receipt.set_result(receipt)

@@ -1,0 +1,104 @@
+"""What each HTTP route does."""
+
+import orjson
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from processor import metrics
+from processor.api.replies import RefusalError, reply, try_later
+from processor.daemon import Daemon
+from processor.decode.message_pack import as_json
+from processor.horizon_report import horizon_report
+from processor.settings import MAX_SHARDS
+from processor.sources.layout import BOM
+from processor.sources.uploads import FullError, StoppingError
+
+MAX_BODY_BYTES = 16 << 20
+_FLAGS = {"true": True, "1": True, "": True, "false": False, "0": False}
+
+
+async def _body(request: web.Request) -> bytes:
+    try:
+        if (request.content_length or 0) <= MAX_BODY_BYTES:
+            return await request.read()
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+        raise RefusalError(400, "The body is cut short, or does not fit its Content-Encoding.") from None
+    except web.HTTPRequestEntityTooLarge:
+        pass
+    raise RefusalError(413, f"The body is over {MAX_BODY_BYTES >> 20} MB. Send it in parts.")
+
+
+async def _upload(request: web.Request) -> bytes:
+    """The body as JSON."""
+    body = await _body(request)
+    if "msgpack" not in request.headers.get("Content-Type", "").lower():
+        return body.removeprefix(BOM)
+    try:
+        return as_json(body)
+    except ValueError as error:
+        raise RefusalError(400, f"Nothing was taken: {error}.") from None
+
+
+def _is_backfill(request: web.Request) -> bool:
+    value = request.query.get("backfill", "false").lower() if request.query_string else "false"
+    if value not in _FLAGS:
+        raise RefusalError(400, "backfill must be true or false.")
+    return _FLAGS[value]
+
+
+class Routes:
+    def __init__(self) -> None:
+        #: None while it recovers or stops.
+        self.daemon: Daemon | None = None
+
+    def table(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/events", self._events),
+            web.get("/v1/horizons", self._horizons),
+            web.put("/v1/shards", self._shards),
+            web.get("/metrics", self._metrics),
+            web.get("/healthz", self._health),
+            web.get("/readyz", self._readiness),
+        ]
+
+    def _ready(self) -> Daemon:
+        if self.daemon is None:
+            raise try_later(503, "Tarry is starting or stopping.")
+        return self.daemon
+
+    async def _events(self, request: web.Request) -> web.Response:
+        backfill, body = _is_backfill(request), await _upload(request)
+        try:
+            receipt = await self._ready().uploads.take(body, backfill=backfill)
+        except FullError:
+            raise try_later(429, "Too many uploads are waiting. Nothing was taken.") from None
+        except StoppingError:
+            raise try_later(503, "Tarry is stopping. Send this again: duplicates do no harm.") from None
+        # Devices retry on an error, so a record that was read and refused for good is not one.
+        unreadable = receipt["rejected"].keys() == {"malformed"} and not receipt["accepted"] + receipt["duplicates"]
+        return reply(receipt, 400 if unreadable else 200)
+
+    async def _horizons(self, request: web.Request) -> web.Response:
+        return reply(horizon_report(self._ready().engine))
+
+    async def _shards(self, request: web.Request) -> web.Response:
+        try:
+            count = orjson.loads(await _body(request))["shards"]
+        except (ValueError, TypeError, KeyError):
+            count = None
+        if type(count) is not int or not 1 <= count <= MAX_SHARDS:
+            raise RefusalError(400, f'The body must be {{"shards": N}}, with N from 1 to {MAX_SHARDS}.')
+        engine = self._ready().engine
+        await engine.shielded(engine.rescale(count))
+        return reply({"shards": count})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return web.Response(body=metrics.exposition(self.daemon), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return reply({"status": "alive"})
+
+    async def _readiness(self, request: web.Request) -> web.Response:
+        self._ready()
+        return reply({"status": "ready"})

@@ -1,0 +1,39 @@
+"""Where the horizons stand, and what is holding each one back."""
+
+from typing import Any
+
+from processor.engine import Engine
+from routing.horizons import Watermark
+from routing.times import rfc3339
+
+
+def horizon_report(engine: Engine) -> dict[str, Any]:
+    clock, publisher = engine.router.clock, engine.publisher
+    partition = clock.holder(engine.setup.now())
+
+    def described(mark: Watermark, shard: int) -> dict[str, Any]:
+        holder: dict[str, Any] = {"partition": partition} if partition else {"lateness": True}
+        if mark.entity is not None:
+            holder = {"shard": shard, "entity": mark.entity}
+        return {"time": rfc3339(mark.time), "held_by": holder}
+
+    def least(stream: str) -> dict[str, Any]:
+        marks = [marks[stream] for marks in publisher.watermarks]
+        shard = min(range(len(marks)), key=lambda shard: marks[shard].time)
+        return described(marks[shard], shard)
+
+    return {
+        "global": {stream: least(stream) for stream in publisher.watermarks[0]},
+        "shards": [
+            {"shard": shard, "streams": {stream: described(mark, shard) for stream, mark in marks.items()}}
+            for shard, marks in enumerate(publisher.watermarks)
+        ],
+        "stream_clock": {
+            "time": rfc3339(clock.time),
+            "held_by": partition,
+            "partitions": {
+                name: {"time": rfc3339(time), "backlog": backlog.value}
+                for name, (time, backlog) in clock.partitions().items()
+            },
+        },
+    }
