@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import io
 import logging
 import os
 import signal
@@ -27,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     logging.basicConfig(format="%(message)s" if options.command in (_replay, _inspect) else "%(asctime)s %(message)s")
     _log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(options.command(options))
     except (TarryError, OSError) as error:
@@ -113,8 +116,7 @@ def _replay(options: argparse.Namespace) -> int:
     if not outcome.complete:
         _log.warning("Stopped. %s", "The same command resumes it." if settings.state else "The results are not whole.")
         return _INTERRUPTED
-    for line in summary(replay, outcome, time.monotonic() - started):
-        print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    print(*summary(replay, outcome, time.monotonic() - started), sep="\n")
     if outcome.tally.read == outcome.tally.rejected:
         _log.error("tarry: %s", "Every row was rejected." if outcome.tally.read else "The input has no rows.")
     return int(0 < outcome.tally.read == outcome.tally.rejected)

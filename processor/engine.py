@@ -206,6 +206,7 @@ class Engine:
             await self.off_loop(output.recovered if output in known else functools.partial(output.open, None))
         self.publisher.outputs = outputs
         if progress.arrivals and any(output.channel.updates and output not in known for output in outputs):
+            await self.off_loop(self._folder.journal.roll, progress.entry + 1)
             await self._append(self.router.restate(self.setup.now()))
         await self.rescale(self.setup.shards)
 

@@ -30,7 +30,7 @@ Rows = Annotated[NDArray[np.int64], types.int64[:, ::1]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_HELPER_OPTIONS = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+_HELPER_OPTIONS: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
 _ROOT = Path(__file__).parent.parent
 _OWN_IMPORT = re.compile(r"^from ((?:routing|checkpoints|actors|processor)[\w.]+) import", re.MULTILINE)
 

@@ -147,7 +147,8 @@ def read_cells(
                 column = cells[cell, 0] >> FORM_BITS
                 field, rival = columns[column, FIELD], chosen[columns[column, FIELD]]
                 better = rival < 0 or columns[column, RANK] <= columns[cells[rival, 0] >> FORM_BITS, RANK]
-                if better and (own or field <= RECEIVED):
+                defers = upload >= 0 and rival >= 0 and cells[cell, 0] & FORM_MASK == Form.EMPTY.value
+                if better and not defers and (own or field <= RECEIVED):
                     chosen[field] = cell
                 chosen[columns[column, KEPT_AS]] = cell
         chosen[NO_FIELD] = -1

@@ -50,7 +50,7 @@ class Decoder:
 
     def decode(self, scanned: Scanned, origin: Origin, now: int, received: Ints | None = None) -> Batch:
         """`received` has a default for each of the origin's documents."""
-        count, columns = len(scanned.records), self._columns(scanned.names)
+        count, columns = len(scanned.records), self._columns(scanned.names, bool(origin.separator or origin.content))
         records, zoneless = blank_rows(count, KEPT + len(self._fields.kept)), np.empty(count, np.uint8)
         heap, faults = HeapWriter(scanned.text, len(scanned.text)), dict[int, str]()
         options = _is_utf8(scanned.text), self._fields.settings.time_format is not None
@@ -82,11 +82,12 @@ class Decoder:
                 )
         return Batch(records, verdicts, scanned.records[:, : UPLOAD + 1].copy(), text, origin, faults)
 
-    def _plan(self, names: tuple[str, ...]) -> Rows:
-        rows = []
+    def _plan(self, names: tuple[str, ...], tabular: bool) -> Rows:
+        """In a table, an empty cell is not made up for by a lesser column, which may be a row number."""
+        rows, best = [], self._fields.columns(names)
         for name in names:
             use = self._fields.use(name)
-            field = NO_FIELD if use.field is None else FIELDS[use.field][0]
+            field = NO_FIELD if use.field is None or (tabular and best[use.field] != name) else FIELDS[use.field][0]
             kept = NO_FIELD if use.kept is None else KEPT + use.kept
             name_hash = xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 1
             rows.append((field, use.rank, kept, _word(SPEED_UNITS[use.unit or "m/s"]), name_hash))

@@ -30,6 +30,7 @@ from routing.text import hash_text, length_of, read_text, reference, same_text
 
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _TAB = b'"\\,: \t'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
+_LOOKAHEAD = 256
 _ONES = 0x0101010101010101
 _LOW_BITS = 0x7F * _ONES
 _BARE_BYTES = np.array([chr(char).isalnum() or chr(char) in "+-." for char in range(128)] + [False] * 128)
@@ -185,7 +186,7 @@ def _object(text: Bytes, at: int, end: int, cells: Rows, columns: Rows, table: I
 @helper
 def _starts_records(text: Bytes, at: int, end: int) -> bool:
     """Whether a line that starts with a bracket can be the start of an array of records."""
-    filled = False
+    filled, end = False, min(end, at + _LOOKAHEAD)
     while at < end and not ends_line(byte(text, at)):
         if byte(text, at) == _OPEN_OBJECT:
             return True
@@ -231,7 +232,8 @@ def _scan(
         if char == _COMMA or (char == _CLOSE_ARRAY and state[_IN_ARRAY]):
             at, state[_IN_ARRAY] = start + 1, state[_IN_ARRAY] and char == _COMMA
             continue
-        if char == _OPEN_ARRAY and not upload_stop and _starts_records(text, start, end):
+        nested = upload_stop or (state[_IN_ARRAY] and start and not ends_line(byte(text, start - 1)))
+        if char == _OPEN_ARRAY and not nested and _starts_records(text, start, end):
             at, state[_IN_ARRAY] = start + 1, 1
             continue
 

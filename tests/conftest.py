@@ -1,0 +1,41 @@
+"""Kernels check no bounds in production. Under test they all do, in this process and in those it starts."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+os.environ |= {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(ROOT / ".kernel_cache")}
+for name in [name for name in os.environ if name.startswith("TARRY_")]:
+    del os.environ[name]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture
+def real_data():
+    """Public recordings, which are not ours to redistribute. docs/testing.md lists them."""
+    folder = Path(os.environ.get("REAL_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("set REAL_DATA to the folder of real recordings")
+    return folder
+
+
+@pytest.fixture
+def replay(tmp_path):
+    from tests.support.replays import Replayer
+
+    return Replayer(tmp_path)
+
+
+@pytest.fixture
+def daemon(tmp_path):
+    from tests.support.processes import DaemonProcess
+
+    process = DaemonProcess(tmp_path)
+    yield process
+    process.kill()

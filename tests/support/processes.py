@@ -1,0 +1,116 @@
+"""A real `tarry run`, on a free port of loopback."""
+
+import http.client
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from typing import Any, NamedTuple
+
+import orjson
+
+from tests.support.replays import set_options
+from tests.support.rows import Table, read_rows
+
+TARRY = (sys.executable, "-m", "processor")
+SINKS = [{"type": "file", "path": "updates"}, {"type": "file", "path": "final", "emit": "final"}]
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Answer(NamedTuple):
+    status: int
+    body: Any
+    headers: Any
+
+
+def request(port, method, path, body=None, headers=None):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    try:
+        connection.request(method, path, orjson.dumps(body) if isinstance(body, dict | list) else body, headers or {})
+        response = connection.getresponse()
+        content = response.read()
+        is_json = response.headers.get("Content-Type", "").startswith("application/json")
+        return Answer(response.status, orjson.loads(content) if is_json else content.decode(), response.headers)
+    finally:
+        connection.close()
+
+
+class DaemonProcess:
+    def __init__(self, folder):
+        self.folder, self.process, self.port = folder, None, None
+        self.settings = {"listen": "127.0.0.1:0", "shards": 2, "sinks": SINKS}
+
+    def launch(self, *command, prefix=(), **settings):
+        """Settings last from one start to the next."""
+        self.settings |= settings
+        with (self.folder / "log").open("wb") as log, (self.folder / "stdout").open("ab") as stdout:
+            arguments = [*prefix, *TARRY, *(command or ["run"]), *set_options(self.settings)]
+            self.process = subprocess.Popen(arguments, cwd=self.folder, stdout=stdout, stderr=log)
+        return self
+
+    def start(self, *command, **settings):
+        def ready():
+            assert self.process.poll() is None, self.log
+            return re.search(r"Ready on http://\S+:(\d+)", self.log)
+
+        self.launch(*command, **settings)
+        self.port = int(eventually(ready, 180)[1])
+        return self
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def wait(self):
+        return self.process.wait(120)
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        assert self.wait() == 0, self.log
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def request(self, method, path, body=None, headers=None):
+        return request(self.port, method, path, body, headers)
+
+    def get(self, path, headers=None):
+        return self.request("GET", path, headers=headers)
+
+    def post(self, body, path="/v1/events", headers=None):
+        return self.request("POST", path, body, headers)
+
+    def backfill(self, body):
+        answer = self.post(body, "/v1/events?backfill=true")
+        assert answer.status == 200, answer
+        return answer.body
+
+    def metric(self, sample):
+        found = re.search(rf"^tarry_{re.escape(sample)} (\S+)$", self.get("/metrics").body, re.MULTILINE)
+        return found and float(found[1])
+
+    def updates(self, stream):
+        return read_rows(self.folder / "updates" / stream)
+
+    def current(self, stream):
+        return Table(stream, self.updates(stream)).rows
+
+    def final(self, stream):
+        return read_rows(self.folder / "final" / stream)

@@ -1,0 +1,74 @@
+"""Making input, and reading output as a consumer would."""
+
+from datetime import datetime
+from pathlib import Path
+
+import orjson
+
+from routing.times import from_datetime
+
+START = 1_714_550_400  # 2024-05-01T08:00:00Z, in seconds.
+KEYS = {
+    "events": ("time", "seq", "lat", "lon", "device_time", "digest"),
+    "points": ("time", "seq", "lat", "lon"),
+    "latest": (),
+    "hangouts": ("stb",),
+    "rejected": ("id",),
+}
+
+
+def fix(seconds, lat=51.2, lon=4.4, entity="a", **more):
+    return {"entity": entity, "time": START + seconds, "lat": lat, "lon": lon, **more}
+
+
+def micros(text):
+    return from_datetime(datetime.fromisoformat(text))
+
+
+def seconds(text):
+    """Since `START`."""
+    return micros(text) / 1e6 - START
+
+
+def jsonl(records):
+    return b"".join(orjson.dumps(record) + b"\n" for record in records)
+
+
+def read_rows(path: Path):
+    """A replay's file, or a sink's folder of parts."""
+    parts = sorted(path.glob("*.jsonl")) if path.is_dir() else [path] if path.exists() else []
+    return [orjson.loads(line) for part in parts for line in part.read_bytes().splitlines()]
+
+
+def key_of(stream, row):
+    return row["entity"], *(row.get(name) for name in KEYS[stream])
+
+
+def by_key(stream, rows):
+    keyed = {key_of(stream, row): row for row in rows}
+    assert len(keyed) == len(rows), f"a row of {stream} is repeated"
+    return keyed
+
+
+class Table:
+    """An update stream, applied in order. Any row that breaks a promise fails an assertion."""
+
+    def __init__(self, stream, updates):
+        self.rows, self.horizons, revs = {}, {}, {}
+        for update in updates:
+            row = {name: value for name, value in update.items() if name not in ("op", "rev", "stream")}
+            if update["op"] == "horizon":
+                assert row["time"] > self.horizons.get(row.get("entity"), ""), f"a horizon moved back: {update}"
+                self.horizons[row.get("entity")] = row["time"]
+                continue
+            key = key_of(stream, row)
+            assert not self.is_final(row), f"a final row changed: {update}"
+            assert update["rev"] > revs.get(key, 0) or stream == "rejected", f"rev did not rise: {update}"
+            revs[key] = update["rev"]
+            if update["op"] == "upsert":
+                self.rows[key] = row
+            else:
+                assert self.rows.pop(key, None), f"an absent row was retracted: {update}"
+
+    def is_final(self, row):
+        return row["time"] < max(self.horizons.get(None, ""), self.horizons.get(row["entity"], ""))

@@ -1,0 +1,242 @@
+"""Drives the real engine with a manual clock through crashes and rescalings, and holds it to the oracle.
+
+python -m tests.support.simulation FIRST_SEED LAST_SEED
+"""
+
+import asyncio
+import logging
+import math
+import random
+import sys
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+import uvloop
+
+from actors import log, stage, tables
+from checkpoints.folder import claim
+from processor import plan, publisher
+from processor.configure import check_settings
+from processor.decode.decoder import Decoder
+from processor.decode.fields import FieldMap
+from processor.decode.json_scan import JsonScanner
+from processor.decode.spellings import TimeReader
+from processor.engine import Setup, running
+from processor.sinks import files
+from routing.clock import Backlog
+from routing.kernel import ints
+from routing.records import Origin, Verdict
+from routing.router import Parcel
+from routing.text import heap_of
+from routing.times import MINUTE, SECOND
+from tests.support import reference, traffic
+from tests.support.faulty_disk import CrashError, FaultyDisk
+from tests.support.oracle import Oracle
+from tests.support.rows import START, Table, by_key, jsonl, micros, read_rows
+
+STREAMS = ("events", "points", "hangouts")
+BOX = MINUTE
+
+
+class Simulation:
+    def __init__(self, seed, folder, monkeypatch):
+        self.chance = chance = random.Random(seed)
+        self.folder, self.now = folder, START * SECOND
+        self.disk = FaultyDisk(folder, random.Random(seed), monkeypatch)
+        # Small limits make a few hundred events take every path that millions would.
+        monkeypatch.setattr(log, "SLICE_ROWS", chance.choice([4, 30, 1 << 15]))
+        monkeypatch.setattr(stage, "_SPACING", chance.choice([1, 3, 16]))
+        monkeypatch.setattr(tables, "_SLICE_ENTITIES", chance.choice([1, 1 << 14]))
+        monkeypatch.setattr(publisher, "DELIVERY_ROWS", chance.choice([5, 1 << 14]))
+        monkeypatch.setattr(files, "PART_BYTES", chance.choice([5000, 1 << 28]))
+        self.rule = {"min_events": chance.randint(1, 4), "dwell_ms": chance.choice([0, 10_000, 45_000, 60_000])}
+        self.rule["span_percent"] = chance.choice([None, None, 0, 30, 50, 100])
+        self.settings = check_settings(self._settings())
+        self.rules = plan.time_rules(self.settings)
+        self.devices = [traffic.Device(f"d{n}", chance) for n in range(chance.randint(1, 5))]
+        self.partitions = ["p", "q"][: chance.randint(1, 2)]
+        self.shards, self.steps_left = chance.randint(1, 4), chance.randint(10, 60)
+        #: Each call to the oracle, with the number of the last entry after it.
+        self.history, self.acknowledged, self.published = [], 0, {}
+        self.crashes = Counter()
+
+    def _settings(self):
+        chance, rule = self.chance, self.rule
+        hangouts = {"density": "STB_GH7_1MIN", "min_events": rule["min_events"], "dwell": f"{rule['dwell_ms']}ms"}
+        return {
+            "lateness": chance.choice(["0s", "20s", "90s", "5m", "30d"]),
+            "memory": chance.choice(["1KB", "8KB", "1GB"]),
+            "clock": {"tolerance": chance.choice(["0s", "30s"]), "max_future": chance.choice(["1m", "1d"])},
+            "fields": {"keep": ["tag"]},
+            "points": {"distance": "haversine", "odometer": "plain", "lag": chance.choice([{}, {"lat": 2, "tag": 1}])},
+            "hangouts": hangouts
+            | {"span": rule["span_percent"] is not None, "span_percent": rule["span_percent"] or 0},
+        }
+
+    async def run(self):
+        while True:
+            try:
+                return await self._run_until_crash()
+            except CrashError:
+                self.crashes[self.disk.crashed_in or "between operations"] += 1
+                self.disk.reboot(power_lost=self.chance.random() < 0.5)
+                if self.chance.random() < 0.3:
+                    self.shards = self.chance.randint(1, 4)
+
+    async def _run_until_crash(self):
+        chance = self.chance
+        outputs = [files.RolledFiles(self.folder / "updates", name, True) for name in (*STREAMS, "latest", "rejected")]
+        outputs += [files.RolledFiles(self.folder / "final", name, False) for name in STREAMS]
+        made = plan.make_plan(self.settings, (output.channel for output in outputs), provisional=True)
+        self.decoder = Decoder(FieldMap(self.settings, made.kept), TimeReader(None))
+        setup = Setup(made, plan.shape(self.settings, made), self.rules, self.shards, True, lambda: self.now)
+        self.disk.fuse = chance.choice([None, chance.randrange(40), chance.randrange(400)])
+        with claim(self.folder / "state") as folder:
+            async with running(setup, folder, outputs) as engine:
+                self._recovered(engine)
+                upkeep = []
+                while self.steps_left:
+                    self.steps_left -= 1
+                    await self._step(engine, upkeep)
+                await asyncio.gather(*upkeep)
+                await self._check(engine)
+                self.disk.fuse = None
+                await engine.finish()
+                self._check_outputs(self._oracle(), finished=True)
+
+    def _recovered(self, engine):
+        entry = engine.router.progress.entry
+        assert entry >= self.acknowledged, "an acknowledged entry was lost"
+        self.history = [call for call in self.history if call[0] <= entry] + [(entry, "restart")]
+        self._note_horizons(engine)
+
+    def _note_horizons(self, engine):
+        for stream, mark in engine.publisher.horizons().items():
+            assert mark.time >= self.published.get(stream, mark.time), "a published horizon moved back"
+            self.published[stream] = mark.time
+
+    async def _step(self, engine, upkeep):
+        chance, before = self.chance, self.now
+        self.now += chance.choice([0, 1, 2, 15, 40]) * SECOND
+        for device in self.devices:
+            device.live(before, self.now)
+        roll = chance.random()
+        if roll < 0.6:
+            await self._upload(engine)
+        elif roll < 0.75:
+            await self._tick(engine)
+        elif roll < 0.85:
+            upkeep.append(engine.spawn(self._checkpoint(engine)))
+        elif roll < 0.89:
+            self.shards = chance.randint(1, 4)
+            await engine.rescale(self.shards)
+        elif roll < 0.92:
+            raise CrashError
+        else:
+            await self._check(engine)
+        self._note_horizons(engine)
+
+    async def _checkpoint(self, engine):
+        await engine.checkpoint()
+        await engine.tidy()
+
+    async def _upload(self, engine):
+        chance = self.chance
+        senders = chance.sample(self.devices, chance.randint(1, len(self.devices)))
+        records = [record for device in senders for record in device.upload(self.now)]
+        partition = chance.choice(self.partitions)
+        backlog = chance.choice([Backlog.NONE] * 6 + [Backlog.ORDERED] * 2 + [Backlog.UNORDERED])
+        text = jsonl(records)
+        scanned = JsonScanner().scan(heap_of(text), ints(1, len(text)), True)
+        batch = self.decoder.decode(scanned, Origin(partition, [(0, 1)]), self.now)
+        self.history.append((engine.router.progress.entry + 1, "take", partition, records, backlog, self.now))
+        await engine.submit(Parcel(partition, batch, backlog), sweep=chance.random() < 0.2)
+        self.acknowledged = engine.router.progress.entry
+
+    async def _tick(self, engine):
+        self.history.append((engine.router.progress.entry + 1, "tick", self.now))
+        await engine.tick()
+        self.history[-1] = (engine.router.progress.entry, *self.history[-1][1:])
+
+    def _oracle(self):
+        oracle = Oracle(self.rules)
+        for _, method, *arguments in self.history:
+            getattr(oracle, method)(*arguments)
+        return oracle
+
+    async def _check(self, engine):
+        await self._tick(engine)
+        await engine.drain()
+        oracle, tally = self._oracle(), engine.publisher.tally
+        counted = {verdict.name.lower(): tally.records(verdict) for verdict in Verdict if verdict > Verdict.WRAPPER}
+        assert +Counter(counted) == Counter(oracle.verdicts)
+        for stream, mark in engine.publisher.horizons().items():
+            assert mark.time == max(self._horizon(stream, oracle.global_horizon()), -(2**61))
+        self._check_outputs(oracle, finished=False)
+
+    def _horizon(self, stream, horizon):
+        if stream != "hangouts" or math.isinf(horizon):
+            return horizon
+        return horizon // BOX * BOX - BOX * (self.rule["span_percent"] is not None)
+
+    def _check_outputs(self, oracle, finished):
+        tables = {name: Table(name, read_rows(self.folder / "updates" / name)) for name in (*STREAMS, "latest")}
+        for entity in [device.name for device in self.devices]:
+            rows = {name: [row for row in tables[name].rows.values() if row["entity"] == entity] for name in tables}
+            self._check_entity(oracle, entity, rows)
+        for name in STREAMS:
+            horizons = {entity: math.inf if finished else oracle.horizon(entity) for entity in list(oracle.devices)}
+            due = {
+                key: row
+                for key, row in tables[name].rows.items()
+                if micros(row["time"]) < self._horizon(name, horizons[row["entity"]])
+            }
+            assert by_key(name, read_rows(self.folder / "final" / name)) == due
+            assert all(key in due for key, row in tables[name].rows.items() if tables[name].is_final(row))
+        rejected = [(row["id"], row["reason"]) for row in read_rows(self.folder / "updates" / "rejected")]
+        assert rejected == [item for item in enumerate(oracle.verdicts) if item[1] not in ("accepted", "duplicate")]
+
+    def _check_entity(self, oracle, entity, rows):
+        events = [(micros(row["time"]), micros(row["device_time"]), row["clock"]) for row in rows["events"]]
+        assert sorted(events) == sorted(
+            (e["time"], e["identity"][0], e["clock"]) for e in oracle.devices[entity].events
+        )
+
+        track = oracle.track(entity)
+        points = sorted(rows["points"], key=lambda row: (row["time"], row["seq"], row["lat"], row["lon"]))
+        assert len(points) == len(track)
+        for at, (row, want) in enumerate(zip(points, reference.points(track, "haversine"), strict=True)):
+            assert (micros(row["time"]), row["lat"], row["tag"]) == (want["time"] * 1000, want["lat"], want.get("tag"))
+            assert all(abs(row[name] - want[name]) < 2e-3 for name in ("step_m", "total_m", "jam_m")), (row, want)
+            for field, depth in self.settings.points.lag.items():
+                assert row[f"{field}_lag{depth}"] == (track[at - depth].get(field) if at >= depth else None)
+        assert rows["latest"] == points[-1:]
+
+        hangouts = {row["stb"]: micros(row["detected_at"]) // 1000 for row in rows["hangouts"]}
+        assert hangouts == reference.hangouts(track, box_ms=BOX // 1000, **self.rule)
+
+
+class _Rewritten(logging.Handler):
+    """A sink that finds other bytes than it is given again means that recovery is not deterministic."""
+
+    def emit(self, record):
+        assert "written again" not in record.msg
+
+
+def simulate(seed):
+    """Returns the operations in which it crashed."""
+    with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(logging.getLogger("tarry"), "handlers", [_Rewritten()])
+        simulation = Simulation(seed, Path(folder), monkeypatch)
+        uvloop.run(simulation.run())
+        return simulation.crashes
+
+
+if __name__ == "__main__":
+    crashes = Counter()
+    for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
+        print(seed, end="\r", flush=True)
+        crashes += simulate(seed)
+    print(f"All passed, through {crashes.total():,} crashes: {dict(crashes.most_common())}")

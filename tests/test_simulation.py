@@ -1,0 +1,67 @@
+"""The four promises under late data, bad clocks, crashes and rescaling, and proof that the check can fail."""
+
+import numpy as np
+import pytest
+
+from actors import stage
+from checkpoints import journal
+from checkpoints.manifest import Manifest
+from processor.sinks import files
+from routing import ordering
+from routing.clock import ClockState, StreamClock
+from routing.errors import StateError
+from tests.support.simulation import simulate
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_the_promises_hold(seed):
+    simulate(seed)
+
+
+def never_retract(monkeypatch):
+    def difference(old, new):
+        gone, changed = ordering.difference(old, new)
+        return gone.spanning(gone.starts, gone.starts), changed
+
+    monkeypatch.setattr(stage, "difference", difference)
+
+
+def acknowledge_before_syncing(monkeypatch):
+    monkeypatch.setattr(journal, "os", type("os", (), {"fsync": lambda file: None, "SEEK_CUR": 1}))
+
+
+def commit_before_the_sinks_are_durable(monkeypatch):
+    monkeypatch.setattr(files.RolledFiles, "sync", lambda self: None)
+
+
+def forget_the_clock_on_restart(monkeypatch):
+    monkeypatch.setattr(StreamClock, "state", lambda self: ClockState())
+
+
+def rescale_from_one_shard(monkeypatch):
+    monkeypatch.setattr(Manifest, "tables", lambda self: self.shards[0])
+
+
+def rewind_to_the_newest_save(monkeypatch):
+    restore = stage.Stage._restore
+    monkeypatch.setattr(
+        stage.Stage, "_restore", lambda self, some, times: restore(self, some, np.maximum(times, 2**60))
+    )
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        never_retract,
+        acknowledge_before_syncing,
+        commit_before_the_sinks_are_durable,
+        forget_the_clock_on_restart,
+        rescale_from_one_shard,
+        rewind_to_the_newest_save,
+    ],
+)
+def test_a_planted_fault_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises((AssertionError, StateError, ValueError)):
+        for seed in range(80):
+            simulate(seed)
