@@ -21,7 +21,7 @@ from actors.log import Log
 from routing.horizons import Floors, TimeRules, entity_horizon, floor_behind
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, kernel
 from routing.records import CLOCK, HORIZON, LAT, RECEIVED, SENT, SEQ, SPEED, TIME, UPLOAD_HORIZON, Verdict
-from routing.runs import Runs, copy_runs
+from routing.runs import Runs, ahead, copy_runs, prefetch_row
 from routing.text import NULL, mix
 from routing.times import BEGINNING, FIRST_TIME, NEVER, SECOND
 
@@ -115,8 +115,10 @@ def _suspects(
     """For each entity, the range of its log that could hold an earlier copy of one of its records."""
     for run in range(len(entities)):
         low[run], high[run] = NEVER, BEGINNING
-        for row in order[starts[run] : stops[run]]:
-            earliest, until = where_stored(devices[entities[run]], records[row, TIME])
+        prefetch_row(devices, ahead(entities, run))
+        for at in range(starts[run], stops[run]):
+            prefetch_row(records, ahead(order, at))
+            earliest, until = where_stored(devices[entities[run]], records[order[at], TIME])
             if until > remembered_from[run]:
                 low[run], high[run] = (min(low[run], max(earliest, remembered_from[run])), max(high[run], until))
 
@@ -145,7 +147,10 @@ def _judge(
     for run in range(len(entities)):
         entity, listed, stop, mask = entities[run], out_starts[run], out_stops[run], 0
         device = devices[entity]
-        for row in order[starts[run] : stops[run]]:
+        prefetch_row(devices, ahead(entities, run))
+        for at in range(starts[run], stops[run]):
+            prefetch_row(records, ahead(order, at))
+            row = order[at]
             record = records[row]
             floor = max(least_floor, floor_behind(record[CLOCK], lateness))
             declared_floor = max(least_declared_floor, floor_behind(record[CLOCK], max_hold))

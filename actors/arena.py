@@ -3,21 +3,31 @@
 import numpy as np
 
 from actors.entities import Entities
-from routing.kernel import Ints, Rows, blank_rows, kernel
+from routing.kernel import Ints, Rows, blank_rows, helper, kernel
 from routing.machine import PADDING
-from routing.runs import Runs, Selection, copy_runs, find_time, move_rows
+from routing.runs import Runs, Selection, ahead, copy_runs, find_time, move_rows, prefetch_row
 from routing.schema import Schema
 from routing.text import NO_TEXT, adopt_text, new_heap
+from routing.times import BEGINNING
 
-#: A block spans [BASE, LIMIT) of the rows, and its run [START, STOP).
-_BASE, _START, _STOP, _LIMIT = range(4)
+#: A block spans [BASE, LIMIT) of the rows, and its run [START, STOP). No row of it is after the time LAST.
+_BASE, _START, _STOP, _LIMIT, _LAST = range(5)
 _LEAST_ROWS = 1 << 10
+
+
+@helper
+def _prefetch_ends(rows: Rows, block: Ints) -> None:
+    prefetch_row(rows, block[_START])
+    prefetch_row(rows, block[_STOP] - 1)
 
 
 @kernel
 def _window(rows: Rows, blocks: Rows, entities: Ints, low: Ints, high: Ints, starts: Ints, stops: Ints) -> None:
     for i in range(len(entities)):
-        stop = blocks[entities[i], _STOP]
+        stop = starts[i] = stops[i] = blocks[entities[i], _STOP]
+        if low[i] >= high[i] or low[i] > blocks[entities[i], _LAST]:
+            continue
+        _prefetch_ends(rows, blocks[ahead(entities, i)])
         starts[i] = find_time(rows, blocks[entities[i], _START], stop, low[i])
         stops[i] = find_time(rows, starts[i], stop, high[i])
 
@@ -26,6 +36,7 @@ def _window(rows: Rows, blocks: Rows, entities: Ints, low: Ints, high: Ints, sta
 def _drop(rows: Rows, blocks: Rows, entities: Ints, before: Ints) -> None:
     for i in range(len(entities)):
         block = blocks[entities[i]]
+        _prefetch_ends(rows, blocks[ahead(entities, i)])
         block[_START] = find_time(rows, block[_START], block[_STOP], before[i])
 
 
@@ -36,8 +47,9 @@ def _replace(
     """Works until it runs out of room. Returns how many entities are done, and the new top."""
     for i in range(len(entities)):
         block, added = blocks[entities[i]], stops[i] - starts[i]
-        start = block[_START]
-        kept = find_time(rows, start, block[_STOP], since[i]) - start
+        prefetch_row(rows, blocks[ahead(entities, i), _STOP])
+        start, stop = block[_START], block[_STOP]
+        kept = (stop if since[i] > block[_LAST] else find_time(rows, start, stop, since[i])) - start
         size = kept + added
         if start + size > block[_LIMIT]:
             if size + (kept >> 3) > block[_LIMIT] - block[_BASE]:
@@ -50,6 +62,7 @@ def _replace(
             start = block[_BASE]
         move_rows(rows, start + kept, new, starts[i], added)
         block[_START], block[_STOP] = start, start + size
+        block[_LAST] = rows[start + size - 1, 0] if size else BEGINNING
     return len(entities), top
 
 
@@ -58,7 +71,7 @@ class Arena:
 
     def __init__(self, schema: Schema, entities: Entities) -> None:
         self._schema, self._entities = schema, entities
-        self._blocks = entities.register((0, 0, 0, 0))
+        self._blocks = entities.register((0, 0, 0, 0, BEGINNING))
         self._rows, self._top = blank_rows(0, schema.width), 0
         self._text, self._used = NO_TEXT, 0
 
@@ -113,7 +126,7 @@ class Arena:
             self._top + max(self._top // 2, self._entities.count, _LEAST_ROWS) + spare, self._schema.width
         )
         copy_runs(live.rows, live.starts, live.stops, self._rows, bases)
-        self._blocks[everyone] = np.column_stack((bases, bases, bases + sizes, limits))
+        self._blocks.values[everyone, :_LAST] = np.column_stack((bases, bases, bases + sizes, limits))
 
     def _repack_text(self, spare: int) -> None:
         live = self.runs(slice(self._entities.count))

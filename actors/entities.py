@@ -13,12 +13,12 @@ import orjson
 from checkpoints.segments import KEY, Segment, SegmentStore
 from checkpoints.shelf import Shelf
 from routing.kernel import Bytes, Ints, Rows, ints, kernel
-from routing.machine import PADDING
+from routing.machine import PADDING, prefetch
 from routing.records import ENTITY, HASH
-from routing.runs import Runs, Selection
+from routing.runs import Runs, Selection, ahead, prefetch_row
 from routing.schema import Column, Kind, Schema, columns
 from routing.slots import owners
-from routing.text import adopt_text, length_of, new_heap, put_text, read_text, reference, same_text
+from routing.text import adopt_text, length_of, new_heap, put_text, read_text, reference, same_text, start_of
 
 _FIRST_CAPACITY = 256
 _FREE = -1
@@ -87,6 +87,8 @@ def _intern(
     """Numbers the records' entities until it runs out of room. Returns how many, and the new `count` and `used`."""
     mask = len(table) - 1
     for i in range(len(rows)):
+        prefetch_row(records, ahead(rows, i + 8))
+        prefetch(text, start_of(records[ahead(rows, i), ENTITY]))
         name, name_hash = records[rows[i], ENTITY], records[rows[i], HASH]
         slot = name_hash & mask
         entity = table[slot]

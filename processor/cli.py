@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import io
 import logging
 import os
@@ -26,6 +27,8 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that spin and are never used.
+    gc.disable()  # Imports make many objects and no garbage.
     logging.basicConfig(format="%(message)s" if options.command in (_replay, _inspect) else "%(asctime)s %(message)s")
     _log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -90,6 +93,8 @@ def _until_signalled(work: Callable[[asyncio.Event], Coroutine[Any, Any, _T]]) -
             loop.add_signal_handler(number, lambda: os._exit(_INTERRUPTED) if stop.is_set() else stop.set())
         return await work(stop)
 
+    gc.freeze()
+    gc.enable()
     return uvloop.run(run())
 
 

@@ -51,6 +51,13 @@ def _strtod(builder: Any, text: Any) -> Any:
     return builder.call(function, [text, cgutils.get_null_value(cgutils.voidptr_t)])
 
 
+def _prefetch(builder: Any, base: Any, at: Any) -> None:
+    flags = [ir.IntType(32)(flag) for flag in (0, 3, 1)]  # To be read, kept close, and data.
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *(flag.type for flag in flags)])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.gep(base, [at]), *flags])
+
+
 _Unary = Callable[[int], int]
 _Binary = Callable[[int, int], int]
 
@@ -70,6 +77,8 @@ put_word = cast(
 )
 #: move(target, to, source, at, count), all in bytes. The ranges may overlap.
 move = cast(Callable[[Bytes | Rows, int, Bytes | Rows, int, int], None], _operation(types.none, _move))
+#: prefetch(array, byte) starts fetching memory that will soon be needed. Any address is harmless.
+prefetch = cast(Callable[[Bytes | Rows, int], None], _operation(types.none, _prefetch))
 #: The C library's correctly rounded reading of a number that ends in a zero byte.
 strtod = cast(Callable[[Bytes], float], _operation(types.float64, _strtod))
 

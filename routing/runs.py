@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from routing.kernel import Bytes, Flags, Ints, Rows, blank_rows, helper, ints, kernel
-from routing.machine import move
+from routing.machine import move, prefetch
 from routing.schema import Kind, Schema
 from routing.text import NO_TEXT, adopt_text, new_heap, text_size
 
 #: Which runs, or which entities.
 Selection = Ints | Flags | slice
 ALL = slice(None)
+_AHEAD = 8
+_SCANNED = 24
 
 
 @helper
@@ -27,6 +29,10 @@ def find_time(rows: Rows, start: int, stop: int, time: int) -> int:
         return stop
     if rows[start, 0] >= time:
         return start
+    if stop - start > _SCANNED and rows[start + _SCANNED, 0] >= time:
+        while rows[start, 0] < time:  # A horizon passes few rows at a time, and these are about to be read.
+            start += 1
+        return start
     while start < stop:
         middle = (start + stop) >> 1
         if rows[middle, 0] < time:
@@ -34,6 +40,19 @@ def find_time(rows: Rows, start: int, stop: int, time: int) -> int:
         else:
             stop = middle
     return start
+
+
+@helper
+def prefetch_row(rows: Rows, row: int) -> None:
+    size = 8 * rows.shape[1]
+    for offset in (0, size >> 1, size - 1):
+        prefetch(rows, row * size + offset)
+
+
+@helper
+def ahead(items: Ints, at: int) -> int:
+    """The item far enough after `at` that memory fetched for it now arrives in time."""
+    return int(items[min(at + _AHEAD, len(items) - 1)])
 
 
 @helper
@@ -51,6 +70,7 @@ def _find_times(rows: Rows, starts: Ints, stops: Ints, times: Ints, found: Ints)
 @kernel
 def copy_runs(source: Rows, starts: Ints, stops: Ints, target: Rows, places: Ints) -> None:
     for run in range(len(starts)):
+        prefetch_row(source, ahead(starts, run))
         move_rows(target, places[run], source, starts[run], stops[run] - starts[run])
 
 

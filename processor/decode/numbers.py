@@ -4,9 +4,21 @@ import math
 
 import numpy as np
 
-from routing.digits import put_integer
+from routing.digits import ZEROS, put_integer
 from routing.kernel import Bytes, helper
-from routing.machine import as_word, byte, put_byte, strtod, unsigned_divide
+from routing.machine import (
+    as_word,
+    byte,
+    leading_zeros,
+    put_byte,
+    strtod,
+    trailing_zeros,
+    unsigned_divide,
+    unsigned_shift,
+    word,
+    wrapping_add,
+    wrapping_multiply,
+)
 from routing.text import NULL
 from routing.times import DAY, HOUR, MINUTE, SECOND, day_number
 
@@ -15,6 +27,8 @@ UNREAD = NULL + 1
 _ZERO, _MINUS, _PLUS, _POINT, _COMMA, _COLON, _SLASH, _SPACE = b"0-+.,:/ "
 _LOWER = 0x20
 _FULL = 920_000_000_000_000_000  # A mantissa this large has no room for another digit.
+_ROOM_FOR_EIGHT = 10**10
+_ONES = 0x0101010101010101
 _POWERS = np.array([10**n for n in range(19)])
 _FLOAT_POWERS = np.array([10.0**n for n in range(23)])
 _MONTH_DAYS = np.array([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
@@ -28,24 +42,42 @@ def _digit(text: Bytes, at: int, end: int) -> int:
 
 
 @helper
+def _leading_digits(text: Bytes, at: int, limit: int) -> tuple[int, int]:
+    """The value of the digits at a position, and how many there are: eight at most, or the limit."""
+    eight = word(text, at) ^ ZEROS
+    others = (wrapping_add(eight & 0x7F * _ONES, 0x76 * _ONES) | eight) & ~(0x7F * _ONES)
+    count = min(trailing_zeros(others) >> 3, limit)
+    eight = eight << 32 - 4 * count << 32 - 4 * count
+    pairs = wrapping_multiply(eight, 10 << 8 | 1) >> 8 & 0x00FF00FF00FF00FF
+    fours = wrapping_multiply(pairs, 100 << 16 | 1) >> 16 & 0x0000FFFF0000FFFF
+    return unsigned_shift(wrapping_multiply(fours, 10_000 << 32 | 1), 32), count
+
+
+@helper
+def _add_digits(text: Bytes, at: int, end: int, mantissa: int) -> tuple[int, int, int]:
+    """Returns the position after the digits, the longer mantissa, and how many digits it had no room for."""
+    count = 8
+    while count == 8 and mantissa < _ROOM_FOR_EIGHT:
+        value, count = _leading_digits(text, at, end - at)
+        at, mantissa = at + count, mantissa * _POWERS[count] + value
+    dropped = 0
+    while count == 8 and _digit(text, at, end) >= 0:
+        dropped += mantissa >= _FULL
+        at, mantissa = at + 1, mantissa if dropped else mantissa * 10 + _digit(text, at, end)
+    return at, mantissa, dropped
+
+
+@helper
 def decimal(text: Bytes, at: int, end: int, comma: bool) -> tuple[int, int]:
     """A number as mantissa * 10**exponent, to 18 digits or so. With `comma`, that may stand for the point."""
     negative = byte(text, at) == _MINUS
-    at += negative or byte(text, at) == _PLUS
-    mantissa = exponent = count = decimals = 0
-    while at < end:
-        value = byte(text, at) - _ZERO
-        if 0 <= value <= 9:
-            count += 1
-            if mantissa < _FULL:
-                mantissa, exponent = mantissa * 10 + value, exponent - decimals
-            else:
-                exponent += 1 - decimals
-        elif not decimals and (value == _POINT - _ZERO or (comma and value == _COMMA - _ZERO)):
-            decimals = 1
-        else:
-            break
-        at += 1
+    start = at + (negative | (byte(text, at) == _PLUS))
+    at, mantissa, exponent = _add_digits(text, min(start, end), end, 0)
+    count = max(at - start, 0)
+    if at < end and (byte(text, at) == _POINT or (comma and byte(text, at) == _COMMA)):
+        start = at + 1
+        at, mantissa, dropped = _add_digits(text, start, end, mantissa)
+        count, exponent = count + at - start, exponent + dropped - (at - start)
     if at + 1 < end and byte(text, at) | _LOWER == ord("e"):
         sign, power = byte(text, at + 1), 0
         at += 1 + (at + 2 < end and sign in (_MINUS, _PLUS))
@@ -83,12 +115,11 @@ def to_integer(mantissa: int, exponent: int) -> int:
 @helper
 def to_epoch(mantissa: int, exponent: int) -> int:
     """Seconds, milliseconds, microseconds or nanoseconds since 1970: whichever is first to be before 5138."""
-    size, length = abs(mantissa), 0
+    size = abs(mantissa)
     if mantissa == UNREAD or not size:
         return mantissa
-    for power in _POWERS:
-        length += size >= power
-    length += exponent
+    length = (64 - leading_zeros(size)) * 1233 >> 12  # Times the logarithm of 2: the digits, or one fewer.
+    length += (size >= _POWERS[length]) + exponent
     if length > 19:
         return UNREAD
     shift = exponent + (6 if length <= 11 else 3 if length <= 14 else 0 if length <= 17 else -3)
