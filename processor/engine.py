@@ -205,10 +205,11 @@ class Engine:
         for output in outputs:
             await self.off_loop(output.recovered if output in known else functools.partial(output.open, None))
         self.publisher.outputs = outputs
+        await self.off_loop(self._folder.journal.roll, progress.entry + 1)
         if progress.arrivals and any(output.channel.updates and output not in known for output in outputs):
-            await self.off_loop(self._folder.journal.roll, progress.entry + 1)
             await self._append(self.router.restate(self.setup.now()))
-        await self.rescale(self.setup.shards)
+        if self.setup.shards != len(self.actors) or manifest.outputs.keys() != {output.name for output in outputs}:
+            await self.rescale(self.setup.shards)
 
     async def _start_actors(self, manifest: Manifest) -> None:
         build, count = functools.partial(Shard, self.setup.plan, self._folder.store), len(manifest.shards)

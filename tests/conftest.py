@@ -39,3 +39,10 @@ def daemon(tmp_path):
     process = DaemonProcess(tmp_path)
     yield process
     process.kill()
+
+
+@pytest.fixture
+def story(tmp_path):
+    from tests.support.story import Story
+
+    return Story(tmp_path)

@@ -53,7 +53,9 @@ def test_shuffled_and_repeated_input(
         monkeypatch.setattr(replay_module, "SWEEP_RECORDS", chance.choice([1, 50]))
         result = Replayer(Path(folder))(
             fixes,
-            **{"shards": shards, "memory": memory, "lateness": lateness},
+            shards=shards,
+            memory=memory,
+            lateness=lateness,
             points={"distance": distance, "odometer": "plain"},
             hangouts={"span": percent is not None, "span_percent": percent or 0, "min_events": min_events},
         )

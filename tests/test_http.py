@@ -4,13 +4,12 @@ import gzip
 import subprocess
 import time
 from datetime import UTC, datetime
-from shutil import which
 
 import msgpack
 import orjson
 import pytest
 
-from tests.support.processes import DaemonProcess, eventually
+from tests.support.processes import DaemonProcess, eventually, need
 from tests.support.rows import START, fix, jsonl, micros
 
 
@@ -98,8 +97,8 @@ def test_probes_and_horizons(daemon):
     assert report["global"]["hangouts"]["time"] <= report["global"]["points"]["time"]
 
 
-@pytest.mark.skipif(not which("promtool"), reason="promtool is not installed")
 def test_promtool_accepts_the_metrics(daemon):
+    need("promtool")
     daemon.post(fix(0, entity="lagging", sent=START + 30, received=START + 3000))
     assert daemon.metric('on_device_time_seconds_bucket{le="60.0"}') >= 1
     assert daemon.metric("flight_time_seconds_sum") >= 2970

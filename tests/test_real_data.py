@@ -4,13 +4,12 @@ import csv
 import subprocess
 from collections import defaultdict
 from datetime import UTC, datetime
-from shutil import which
 from urllib.parse import quote
 
 import pytest
 
 from tests.support import reference
-from tests.support.processes import eventually, free_port, request
+from tests.support.processes import eventually, free_port, need, request
 from tests.support.rows import by_key
 
 #: The columns of entity, time, lat, lon and speed, and the speed's factor to m/s.
@@ -49,8 +48,7 @@ def test_replay_agrees_with_the_reference(replay, real_data, name):
 @pytest.fixture
 def prometheus(tmp_path):
     """Gives the port that it scrapes, and a function that queries it."""
-    if not which("prometheus"):
-        pytest.skip("prometheus is not installed")
+    need("prometheus")
     own, scraped = free_port(), free_port()
     config = tmp_path / "prometheus.yml"
     config.write_text(

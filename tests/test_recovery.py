@@ -3,7 +3,6 @@
 import os
 import random
 import shutil
-import sys
 import threading
 import time
 from http.client import HTTPException
@@ -166,8 +165,7 @@ def test_a_state_older_than_its_sink_is_refused(crashed):
 
 def test_a_full_disk_stops_it_and_loses_nothing(daemon):
     """A limit on the size of files fails a write halfway, as a full disk does."""
-    limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (300_000,) * 2); os.execv(sys.argv[1], sys.argv[1:])"
-    daemon.start(prefix=(sys.executable, "-c", limit))
+    daemon.start(prefix=("prlimit", "--fsize=300000"))
     acknowledged = []
     for start in count(0, 100):
         answer = daemon.post([fix(start + second) for second in range(100)])

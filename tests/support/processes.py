@@ -1,7 +1,9 @@
 """A real `tarry run`, on a free port of loopback."""
 
 import http.client
+import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,6 +12,7 @@ import time
 from typing import Any, NamedTuple
 
 import orjson
+import pytest
 
 from tests.support.replays import set_options
 from tests.support.rows import Table, read_rows
@@ -24,6 +27,11 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+def need(program):
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("NO_SKIPS") else pytest.skip)(f"{program} is not installed")
 
 
 def free_port():

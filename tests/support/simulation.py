@@ -19,22 +19,18 @@ from actors import log, stage, tables
 from checkpoints.folder import claim
 from processor import plan, publisher
 from processor.configure import check_settings
-from processor.decode.decoder import Decoder
 from processor.decode.fields import FieldMap
-from processor.decode.json_scan import JsonScanner
-from processor.decode.spellings import TimeReader
 from processor.engine import Setup, running
 from processor.sinks import files
 from routing.clock import Backlog
-from routing.kernel import ints
-from routing.records import Origin, Verdict
+from routing.records import Verdict
 from routing.router import Parcel
-from routing.text import heap_of
 from routing.times import MINUTE, SECOND
 from tests.support import reference, traffic
 from tests.support.faulty_disk import CrashError, FaultyDisk
 from tests.support.oracle import Oracle
-from tests.support.rows import START, Table, by_key, jsonl, micros, read_rows
+from tests.support.rows import START, Table, by_key, micros, read_rows
+from tests.support.story import batch_of
 
 STREAMS = ("events", "points", "hangouts")
 BOX = MINUTE
@@ -90,7 +86,7 @@ class Simulation:
         outputs = [files.RolledFiles(self.folder / "updates", name, True) for name in (*STREAMS, "latest", "rejected")]
         outputs += [files.RolledFiles(self.folder / "final", name, False) for name in STREAMS]
         made = plan.make_plan(self.settings, (output.channel for output in outputs), provisional=True)
-        self.decoder = Decoder(FieldMap(self.settings, made.kept), TimeReader(None))
+        self.fields = FieldMap(self.settings, made.kept)
         setup = Setup(made, plan.shape(self.settings, made), self.rules, self.shards, True, lambda: self.now)
         self.disk.fuse = chance.choice([None, chance.randrange(40), chance.randrange(400)])
         with claim(self.folder / "state") as folder:
@@ -148,9 +144,7 @@ class Simulation:
         records = [record for device in senders for record in device.upload(self.now)]
         partition = chance.choice(self.partitions)
         backlog = chance.choice([Backlog.NONE] * 6 + [Backlog.ORDERED] * 2 + [Backlog.UNORDERED])
-        text = jsonl(records)
-        scanned = JsonScanner().scan(heap_of(text), ints(1, len(text)), True)
-        batch = self.decoder.decode(scanned, Origin(partition, [(0, 1)]), self.now)
+        batch = batch_of(records, self.fields, self.now)
         self.history.append((engine.router.progress.entry + 1, "take", partition, records, backlog, self.now))
         await engine.submit(Parcel(partition, batch, backlog), sweep=chance.random() < 0.2)
         self.acknowledged = engine.router.progress.entry

@@ -1,0 +1,73 @@
+"""The real engine in this process, with a manual clock, for tests that tell a story step by step."""
+
+from contextlib import asynccontextmanager
+
+from checkpoints.folder import claim
+from processor import plan
+from processor.configure import check_settings
+from processor.decode.decoder import Decoder
+from processor.decode.fields import FieldMap
+from processor.decode.json_scan import JsonScanner
+from processor.decode.spellings import TimeReader
+from processor.engine import Setup, running
+from processor.sinks.files import RolledFiles
+from routing.clock import Backlog
+from routing.kernel import ints
+from routing.records import Origin, Verdict
+from routing.router import Parcel
+from routing.text import heap_of
+from routing.times import SECOND
+from tests.support.rows import START, Table, jsonl, read_rows
+
+
+def batch_of(records, fields, now):
+    text = jsonl(records)
+    scanned = JsonScanner().scan(heap_of(text), ints(1, len(text)), True)
+    return Decoder(fields, TimeReader(None)).decode(scanned, Origin("test", [(0, 1)]), now)
+
+
+class Story:
+    """Times are seconds since `START`."""
+
+    def __init__(self, folder):
+        self.folder, self.now = folder, 10_000
+
+    def _now(self):
+        return round((START + self.now) * SECOND)
+
+    @asynccontextmanager
+    async def running(self, **settings):
+        settings = check_settings({"lateness": "60s", "streams": ["events", "points", "hangouts"]} | settings)
+        outputs = [
+            RolledFiles(self.folder / emit, stream, emit == "updates")
+            for emit in ("updates", "final")
+            for stream in settings.streams
+        ]
+        made = plan.make_plan(settings, (output.channel for output in outputs), provisional=True)
+        setup = Setup(made, plan.shape(settings, made), plan.time_rules(settings), 2, True, self._now)
+        self._fields = FieldMap(settings, made.kept)
+        with claim(self.folder / "state") as folder:
+            async with running(setup, folder, outputs) as self.engine:
+                yield self
+
+    async def send(self, *records, partition="p", backlog=Backlog.NONE):
+        parcel = Parcel(partition, batch_of(records, self._fields, self._now()), backlog)
+        verdicts = await (await self.engine.submit(parcel, sweep=True))
+        return [Verdict(verdict).name.lower() for verdict in verdicts if verdict != Verdict.WRAPPER]
+
+    async def wait(self, seconds):
+        for _ in range(seconds):
+            self.now += 1
+            await self.engine.tick()
+
+    def horizon(self, stream="points"):
+        return self.engine.publisher.horizons()[stream].time / SECOND - START
+
+    def updates(self, stream):
+        return read_rows(self.folder / "updates" / stream)
+
+    def current(self, stream):
+        return sorted(Table(stream, self.updates(stream)).rows.values(), key=lambda row: row["time"])
+
+    def final(self, stream):
+        return read_rows(self.folder / "final" / stream)
