@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from actors import events, lags
+from actors.cursor import slices
 from actors.devices import LAST_FIX, NEW_DEVICE, OFFSET, PROMISED, note_stored, where_stored
 from actors.entities import Entities, Grouped
 from actors.events import Clock
@@ -249,7 +250,7 @@ class Admission:
         """Yields entities with their accepted events, unsorted. `floors` are those before the records."""
         low, high = blank_rows(2, len(grouped.entities))
         _suspects(records, *grouped, self._devices.values, self.remembered_from(grouped.entities, floors), low, high)
-        for part, _ in self._log.slices(grouped.entities, low, high, split=False):
+        for part, _, _ in slices([self._log], grouped.entities, low, high, split=False):
             some = grouped.select(part)
             known = self._log.read(some.entities, low[part], high[part])
             sizes = known.sizes + some.stops - some.starts

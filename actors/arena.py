@@ -84,6 +84,9 @@ class Arena:
         blocks = self._blocks[entities]
         return Runs(self._schema, self._rows, blocks[:, _START], blocks[:, _STOP], self._text)
 
+    def everything(self) -> Runs:
+        return self.runs(slice(self._entities.count))
+
     def read(self, entities: Ints, low: Ints, high: Ints) -> Runs:
         starts, stops = blank_rows(2, len(entities))
         _window(self._rows, self._blocks.values, entities, low, high, starts, stops)
@@ -129,6 +132,6 @@ class Arena:
         self._blocks.values[everyone, :_LAST] = np.column_stack((bases, bases, bases + sizes, limits))
 
     def _repack_text(self, spare: int) -> None:
-        live = self.runs(slice(self._entities.count))
+        live = self.everything()
         self._text = new_heap(2 * (live.text_size() + spare) + 8 * len(live))
         self._used = adopt_text(live.rows, live.starts, live.stops, self._schema.texts, live.text, self._text, 0)

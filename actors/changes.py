@@ -1,20 +1,35 @@
 """What a shard is told to produce, and what it produces."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from actors.admission import Findings
 from actors.operators.base import Operator
+from actors.operators.joins import SideJoin
 from routing.horizons import Watermark
 from routing.kernel import Bytes, Ints
 from routing.runs import Runs
+from routing.schema import Column, Kind, Schema
+from routing.sides import SideInput
+
+MARK = Schema((Column("time", Kind.TIME),))
+#: `latest` is the last row of these streams, which is therefore never dropped.
+LATEST_OF = ("points", "eta")
 
 
 @dataclass(frozen=True)
 class Plan:
-    kept: tuple[str, ...]
+    #: The fields that events have beside the usual ones.
+    kept: tuple[Column, ...]
+    #: Each comes after those that it reads.
     operators: tuple[Operator, ...]
+    sides: tuple[SideInput, ...]
+    #: Every stream's columns, as they are written.
+    schemas: Mapping[str, Schema]
+    #: The joins that show the rows of a side input that nothing matched.
+    unmatched: Mapping[str, SideJoin]
     #: The streams that someone reads as updates, and as final rows.
     updates: frozenset[str]
     finals: frozenset[str]
@@ -22,6 +37,9 @@ class Plan:
     provisional: bool
     #: Bytes of rows that all the shards together may hold in memory.
     memory: int
+
+    def wanted(self, op: "Op") -> frozenset[str]:
+        return self.finals if op is Op.FINAL else self.updates
 
 
 class Op(Enum):
@@ -32,7 +50,7 @@ class Op(Enum):
 
 
 class Change(NamedTuple):
-    """Rows of a stream, with a name for each run. They are views: use them before asking for more."""
+    """Rows of a stream, with a name, or null, for each run. They are views: use them before asking for more."""
 
     stream: str
     op: Op
@@ -47,6 +65,14 @@ class Size(NamedTuple):
     memory: int
 
 
+class SideRow(NamedTuple):
+    key: str
+    time: int
+    arrival: int
+    #: As JSON.
+    record: str
+
+
 class Report(NamedTuple):
     """The end of a step."""
 
@@ -54,3 +80,5 @@ class Report(NamedTuple):
     #: Given after a sweep.
     watermarks: dict[str, Watermark] | None
     size: Size
+    #: The rows that were added to a side input, where a join shows the unmatched ones.
+    side_rows: list[SideRow]

@@ -8,17 +8,17 @@ entities in a shard is in ascending order.
 from typing import NamedTuple
 
 import numpy as np
-import orjson
 
 from checkpoints.segments import KEY, Segment, SegmentStore
 from checkpoints.shelf import Shelf
-from routing.kernel import Bytes, Ints, Rows, ints, kernel
+from routing.kernel import Bytes, Ints, Rows, helper, ints, kernel
 from routing.machine import PADDING, prefetch
 from routing.records import ENTITY, HASH
 from routing.runs import Runs, Selection, ahead, prefetch_row
 from routing.schema import Column, Kind, Schema, columns
 from routing.slots import owners
-from routing.text import adopt_text, length_of, new_heap, put_text, read_text, reference, same_text, start_of
+from routing.text import NULL, adopt_text, length_of, new_heap, put_text, reference, same_text, start_of
+from routing.values import text_value
 
 _FIRST_CAPACITY = 256
 _FREE = -1
@@ -69,6 +69,25 @@ def _index(hashes: Ints, table: Ints) -> None:
         table[slot] = entity
 
 
+@helper
+def _probe(table: Ints, hashes: Ints, names: Ints, heap: Bytes, text: Bytes, name: int, name_hash: int) -> int:
+    """The slot that has a name, or the free one that it would take."""
+    mask = len(table) - 1
+    slot = name_hash & mask
+    while table[slot] != _FREE and not (
+        hashes[table[slot]] == name_hash and same_text(heap, names[table[slot]], text, name)
+    ):
+        slot = slot + 1 & mask
+    return slot
+
+
+@kernel
+def _find(records: Rows, text: Bytes, table: Ints, hashes: Ints, names: Ints, heap: Bytes, out: Ints) -> None:
+    for i in range(len(records)):
+        name = records[i, ENTITY]
+        out[i] = _FREE if name == NULL else table[_probe(table, hashes, names, heap, text, name, records[i, HASH])]
+
+
 @kernel
 def _intern(
     records: Rows,
@@ -85,16 +104,12 @@ def _intern(
     out: Ints,
 ) -> tuple[int, int, int]:
     """Numbers the records' entities until it runs out of room. Returns how many, and the new `count` and `used`."""
-    mask = len(table) - 1
     for i in range(len(rows)):
         prefetch_row(records, ahead(rows, i + 8))
         prefetch(text, start_of(records[ahead(rows, i), ENTITY]))
         name, name_hash = records[rows[i], ENTITY], records[rows[i], HASH]
-        slot = name_hash & mask
+        slot = _probe(table, hashes, names, heap, text, name, name_hash)
         entity = table[slot]
-        while entity != _FREE and not (hashes[entity] == name_hash and same_text(heap, names[entity], text, name)):
-            slot = slot + 1 & mask
-            entity = table[slot]
         if entity == _FREE:
             if count == len(keys) or used + length_of(name) + PADDING > len(heap):
                 return i, count, used
@@ -150,7 +165,13 @@ class Entities:
         return np.arange(self.count)
 
     def name(self, entity: int) -> str:
-        return str(orjson.loads(b'"%s"' % read_text(self.text, int(self.names.values[entity]))))
+        return str(text_value(self.text, int(self.names.values[entity])))
+
+    def find(self, records: Rows, text: Bytes) -> Ints:
+        """The number of each record's entity, or -1."""
+        out = np.empty(len(records), np.int64)
+        _find(records, text, self._table, self._hashes.values, self.names.values, self.text, out)
+        return out
 
     def group(self, records: Rows, rows: Ints, text: Bytes, first_arrival: int) -> Grouped:
         """Sorts some rows of a batch by entity, and numbers the entities that are new."""
@@ -204,9 +225,9 @@ class Entities:
         self.shelf = self.shelf.adding(self.keys[entities], ints(len(entities)), runs.copy())
         self.dirty[entities] = 0
 
-    def extent(self) -> tuple[Ints, Ints]:
-        """For each entity, the range of times in which the shelf has anything of use."""
-        return ints(self.count), ints(self.count, 1)
+    def extent(self) -> tuple[Ints, Ints, Ints]:
+        """Each entity's key, and the range of times in which the shelf has anything of use."""
+        return self.keys[: self.count].copy(), ints(self.count), ints(self.count, 1)
 
     def _restore(self, entities: Ints, runs: Runs) -> None:
         self._reserve_text(len(runs.text))

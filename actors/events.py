@@ -4,18 +4,16 @@ from enum import IntEnum
 
 import numpy as np
 
-from routing.kernel import Rows, helper
+from routing.kernel import Flags, Ints, Rows, helper, kernel
 from routing.records import DIGEST_MASK
 from routing.runs import Runs
 from routing.schema import Column, Kind, Schema, columns
-from routing.text import NULL, HeapWriter
+from routing.text import NULL
 
 #: The order of an entity's events, which is also the key of a row that stands for one fix.
 ORDER = (Column("time", Kind.TIME), Column("seq", Kind.INTEGER), *columns(Kind.NUMBER, "lat", "lon"))
 READINGS = columns(Kind.NUMBER, "speed", "accuracy", optional=True)
-
-_FIXED = (*ORDER, Column("device_time", Kind.TIME), Column("clock", Kind.INTEGER), *READINGS)
-TIME, SEQ, LAT, LON, DEVICE_TIME, CLOCK, SPEED, ACCURACY, KEPT = range(len(_FIXED) + 1)
+DIGEST = Column("digest", Kind.INTEGER, optional=True)
 
 
 class Clock(IntEnum):
@@ -26,29 +24,55 @@ class Clock(IntEnum):
     INGRESS = 2
 
 
-def event_schema(kept: tuple[str, ...]) -> Schema:
-    return Schema(_FIXED + columns(Kind.TEXT, *kept), key=DEVICE_TIME + 1)
+_CLOCK = Column("clock", Kind.LABEL, labels=tuple(clock.name.lower() for clock in Clock))
+_FIXED = (*ORDER, Column("device_time", Kind.TIME), _CLOCK, *READINGS)
+TIME, SEQ, LAT, LON, DEVICE_TIME, CLOCK, SPEED, ACCURACY, KEPT = range(len(_FIXED) + 1)
+
+
+def event_schema(kept: tuple[Column, ...]) -> Schema:
+    return Schema(_FIXED + kept, key=DEVICE_TIME + 1)
 
 
 @helper
 def is_fix(events: Rows, row: int, start: int) -> bool:
-    """Whether an event has a position. Of fixes that correction has made equal, only the first counts."""
-    if events[row, LAT] == NULL:
-        return False
+    return events[row, LAT] != NULL and counts(events, row, start)
+
+
+@helper
+def counts(events: Rows, row: int, start: int) -> bool:
+    """Of events that correction has made equal, only the first does."""
     for column in range(DEVICE_TIME):
         if row == start or events[row, column] != events[row - 1, column]:
             return True
     return False
 
 
+@kernel
+def _flag_counting(events: Rows, starts: Ints, stops: Ints, flags: Flags) -> None:
+    for run in range(len(starts)):
+        for row in range(starts[run], stops[run]):
+            flags[row] &= counts(events, row, starts[run])
+
+
+def chosen(events: Runs, flags: Flags) -> Runs:
+    """The flagged events that count, of runs that lie end to end."""
+    _flag_counting(events.rows, events.starts, events.stops, flags)
+    return events.where(flags)
+
+
+def identified(events: Runs) -> tuple[Ints, Ints]:
+    """The `lon` and the `digest` of every row: an event has one or the other."""
+    placeless, lon = events.rows[:, LAT] == NULL, events.rows[:, LON]
+    return np.where(placeless, NULL, lon), np.where(placeless, lon & DIGEST_MASK, NULL)
+
+
+def output_schema(stored: Schema) -> Schema:
+    return Schema((*stored.shown[: DEVICE_TIME + 1], DIGEST, *stored.columns[DEVICE_TIME + 1 :]), stored.key + 1)
+
+
 def for_output(events: Runs) -> Runs:
-    """Events as the `events` stream shows them: the clock by name, and a digest where there is no position."""
+    """Events as the `events` stream shows them."""
     events = events.copy()
-    heap = HeapWriter(events.text, len(events.text))
-    labels = np.array([heap.add(clock.name.lower().encode()) for clock in Clock])
-    events.rows[:, CLOCK] = labels[events.rows[:, CLOCK]]
-    digests = np.where(events.rows[:, LAT] == NULL, events.rows[:, LON] & DIGEST_MASK, NULL)
-    shown = list(events.schema.columns)
-    shown[CLOCK] = Column("clock", Kind.TEXT)
-    schema = Schema((*shown, Column("digest", Kind.INTEGER, optional=True)))
-    return Runs(schema, np.column_stack((events.rows, digests)), events.starts, events.stops, heap.finish())
+    events.rows[:, LON], digests = identified(events)
+    rows = np.insert(events.rows, DEVICE_TIME + 1, digests, axis=1)
+    return Runs(output_schema(events.schema), rows, events.starts, events.stops, events.text)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from actors.cursor import Cursor
 from actors.entities import Entities, Grouped
-from actors.log import Cursor, Log
+from actors.log import Log
 from routing.entry import Entry
 from routing.kernel import Flags, Ints, Rows, ints, kernel
 from routing.records import HORIZON, RECEIVED, SENT, TIME
@@ -49,7 +50,7 @@ def _collect(
 class Inbox:
     def __init__(self, log: Log, entities: Entities) -> None:
         self._log = log
-        self._waiting = Cursor("inbox.waiting", log, entities)
+        self._waiting = Cursor("inbox.waiting", [log], entities)
 
     def put_off(self, entry: Entry, grouped: Grouped, undeclared: Flags) -> Grouped:
         """Keeps the records of the entities whose records can all wait, and returns the others."""

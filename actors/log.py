@@ -12,6 +12,7 @@ What a log answers never depends on where its rows are, so a shard's output does
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -24,8 +25,6 @@ from routing.runs import ALL, Runs, Selection, join
 from routing.schema import Schema
 from routing.times import BEGINNING, HOUR, NEVER
 
-#: Work is cut into slices of about so many rows, which bounds its memory.
-SLICE_ROWS = 1 << 15
 _LOOKAHEAD = HOUR
 
 
@@ -76,19 +75,19 @@ class Log:
             times[which] = np.minimum(times[which], runs.first(NEVER))
         return np.where(high < self.end[entities], np.minimum(times, high), times)
 
-    def slices(self, entities: Ints, low: Ints, high: Ints, *, split: bool) -> Iterator[tuple[slice, Ints]]:
-        """Cuts the reading of a range into bounded parts: which of the entities, and up to what time.
-
-        With `split`, an entity with too many rows comes several times over, each time up to a later time.
-        """
+    def count(self, entities: Ints, low: Ints, high: Ints) -> Ints:
         counts = self.arena.read(entities, low, high).sizes
         for which, runs in self._cold(entities, low, high):
             counts[which] += runs.sizes
-        for part in bounded(counts + 1):
-            if split and counts[part.start] > SLICE_ROWS:
-                for cut in self._cuts(entities[part], low[part], high[part], counts[part.start]):
-                    yield part, ints(1, cut)
-            yield part, high[part]
+        return counts
+
+    def every(self, step: int, entity: Ints, low: Ints, high: Ints) -> Iterator[int]:
+        """The times of every so many of one entity's rows, in no order."""
+        after = int(self.count(entity, low, high)[0])
+        for runs in chain([self.arena.read(entity, low, high)], (runs for _, runs in self._cold(entity, low, high))):
+            after = before = after - runs.total
+            first = -before % step if before else step
+            yield from runs.rows[runs.starts[0] + first : runs.stops[0] : step, 0].tolist()
 
     def replace(self, entities: Ints, since: Ints, runs: Runs) -> None:
         """`runs` take the place of the rows from `since` on, which must not have expired."""
@@ -114,17 +113,17 @@ class Log:
 
     def evict(self, keep: int) -> None:
         """Frees the memory of written rows, but for about `keep` of each entity's last."""
-        runs = self.arena.runs(slice(self._entities.count))
+        runs = self.arena.everything()
         entities = np.flatnonzero(runs.sizes > keep)
         cut = np.minimum(runs[entities].tail(keep).first(NEVER), self._dirty_from[entities])
         self._hot_from[entities] = cut
         self.arena.drop(entities, cut)
         self.arena.shrink()
 
-    def extent(self) -> tuple[Ints, Ints]:
-        """For each entity, the range of times in which the shelf has anything of use."""
+    def extent(self) -> tuple[Ints, Ints, Ints]:
+        """Each entity's key, and the range of times in which the shelf has anything of use."""
         everyone = slice(self._entities.count)
-        return self.kept_from[everyone].copy(), self.end[everyone].copy()
+        return self._entities.keys[everyone].copy(), self.kept_from[everyone].copy(), self.end[everyone].copy()
 
     def _cold(self, entities: Ints, low: Ints, high: Ints, once: bool = False) -> Iterator[tuple[Selection, Runs]]:
         """The range's rows on the shelf, newest first. With `once`, only each entity's newest piece."""
@@ -141,58 +140,3 @@ class Log:
                 if once:
                     high[which[runs.sizes > 0]] = BEGINNING
                 yield wanted[which], runs
-
-    def _cuts(self, entity: Ints, low: Ints, high: Ints, count: int) -> list[int]:
-        """The times of every `SLICE_ROWS`th of one entity's `count` rows."""
-        cuts: set[int] = set()
-
-        def collect(runs: Runs) -> int:
-            before = count - runs.total
-            first = -before % SLICE_ROWS if before else SLICE_ROWS
-            cuts.update(runs.rows[runs.starts[0] + first : runs.stops[0] : SLICE_ROWS, 0].tolist())
-            return before
-
-        count = collect(self.arena.read(entity, low, high))
-        for _, runs in self._cold(entity, low, high):
-            count = collect(runs)
-        return sorted(cuts)
-
-
-def bounded(costs: Ints, limit: int | None = None) -> Iterator[slice]:
-    """Consecutive slices that each cost no more than the limit, or are of one item."""
-    totals, start = costs.cumsum(), 0
-    while start < len(costs):
-        allowed = totals[start] - costs[start] + (limit or SLICE_ROWS)
-        stop = max(start + 1, int(totals.searchsorted(allowed, "right")))
-        yield slice(start, stop)
-        start = stop
-
-
-class Cursor:
-    """For each entity, a time before which some reader has dealt with all of a log's rows."""
-
-    def __init__(self, name: str, log: Log, entities: Entities) -> None:
-        self._log, self._dirty = log, entities.dirty
-        self.time = entities.register(NEVER, saved_as=name)
-
-    def rewind(self, entities: Ints, times: Ints) -> None:
-        """Goes with a change to the log."""
-        self.time[entities] = np.minimum(self.time[entities], times)
-
-    def due(self, entities: Ints, until: Ints) -> tuple[Ints, Ints]:
-        """Those of the entities that may have rows to deal with before `until`, and their `until`."""
-        behind = self.time[entities] < until
-        return entities[behind], until[behind]
-
-    def walk(self, entities: Ints, until: Ints, *, split: bool = True) -> Iterator[tuple[Ints, Ints, Ints]]:
-        """Bounded slices of what is due, as (entities, low, high). The cursor passes each once it is taken."""
-        entities, until = self.due(entities, until)
-        if len(entities):
-            for part, high in self._log.slices(entities, self.time[entities], until, split=split):
-                low = self.time[entities[part]]
-                self.advance(entities[part], high)
-                yield entities[part], low, high
-
-    def advance(self, entities: Ints, until: Ints) -> None:
-        self.time[entities] = self._log.next_time(entities, until)
-        self._dirty[entities] = 1

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from actors.cursor import bounded
 from actors.entities import Entities
-from actors.log import Log, bounded
+from actors.log import Log
 from checkpoints import manifest
 from checkpoints.segments import SegmentStore
-from routing.kernel import Ints
 from routing.schema import Schema
 
 #: A slice of writing holds a shard up for about as long as a large batch does.
@@ -21,36 +21,46 @@ class Tables:
     def __init__(self, store: SegmentStore, stored: manifest.Tables, budget: int) -> None:
         self.entities = Entities(store)
         self._stored, self._budget = stored, budget
+        #: By the prefix of their names: the shard's own entities, and each side input's keys, with their logs.
+        self._families: dict[str, tuple[Entities, list[Log]]] = {"": (self.entities, [])}
         self._logs: list[Log] = []
 
-    def new_log(self, name: str, schema: Schema) -> Log:
-        self._logs.append(Log(name, schema, self.entities, self._stored.get(name, ())))
+    def new_entities(self, side: str) -> Entities:
+        keys, _ = self._families[f"{manifest.SHARED}{side}."] = Entities(self.entities.store), []
+        return keys
+
+    def new_log(self, name: str, schema: Schema, owner: Entities | None = None) -> Log:
+        for prefix, (entities, logs) in self._families.items():
+            if entities is (owner or self.entities):
+                logs.append(Log(prefix + name, schema, entities, self._stored.get(prefix + name, ())))
+                self._logs.append(logs[-1])
         return self._logs[-1]
 
     def load(self, shard: int, shards: int) -> None:
         """Reads the entities. Their rows stay on disk until they are needed."""
-        self.entities.load(self._stored.get("entities", ()), shard, shards)
+        for prefix, (entities, _) in self._families.items():
+            entities.load(self._stored.get(f"{prefix}entities", ()), *((0, 1) if prefix else (shard, shards)))
 
     def by_name(self) -> dict[str, Entities | Log]:
-        return {"entities": self.entities, **{log.name: log for log in self._logs}}
+        owners = {f"{prefix}entities": entities for prefix, (entities, _) in self._families.items()}
+        return {**owners, **{log.name: log for log in self._logs}}
 
     @property
     def memory(self) -> int:
         return sum(log.arena.size for log in self._logs)
 
-    def dirty(self) -> Ints:
-        return np.flatnonzero(self.entities.dirty[: self.entities.count])
-
     def flush(self) -> Iterator[None]:
         """Writes what has changed, pausing after each slice. Steps may run in the pauses."""
-        dirty = self.dirty()
-        for start in range(0, len(dirty), _SLICE_ENTITIES):
-            some = dirty[start : start + _SLICE_ENTITIES]
-            sizes = np.sum([log.unwritten(some).sizes * (8 * log.schema.width) for log in self._logs], axis=0)
-            for part in bounded(sizes, _SLICE_BYTES):
-                for table in self.by_name().values():
-                    table.flush(some[part])
-                yield
+        for entities, logs in self._families.values():
+            dirty = np.flatnonzero(entities.dirty[: entities.count])
+            for start in range(0, len(dirty), _SLICE_ENTITIES):
+                some = dirty[start : start + _SLICE_ENTITIES]
+                sizes = np.sum([log.unwritten(some).sizes * (8 * log.schema.width) for log in logs], axis=0)
+                for part in bounded(sizes, _SLICE_BYTES):
+                    entities.flush(some[part])
+                    for log in logs:
+                        log.flush(some[part])
+                    yield
 
     def snapshot(self) -> manifest.Tables:
         """The segments that hold the shard's whole state as it now stands."""
@@ -62,8 +72,7 @@ class Tables:
         """If over half the budget is used, frees written rows down to a quarter, pausing after each log."""
         if self.memory <= self._budget // 2:
             return
-        everyone = slice(self.entities.count)
-        sizes = [(log.arena.runs(everyone).sizes, 8 * log.schema.width) for log in self._logs]
+        sizes = [(log.arena.everything().sizes, 8 * log.schema.width) for log in self._logs]
         for keep in _ROWS_TO_KEEP:
             if sum(np.minimum(counts, keep).sum() * width for counts, width in sizes) <= self._budget // 4:
                 break

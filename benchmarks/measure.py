@@ -17,6 +17,7 @@ import psutil
 from tests.support.processes import TARRY
 from tests.support.replays import set_options
 
+PEERS = Path(__file__).parent / "peers" / "run"
 #: The track job's settings.
 TRACK = {
     "lateness": "5m",
@@ -90,6 +91,10 @@ def paired(pairs: int, **sides: Callable[[], Run]) -> float:
     ratios = [theirs.seconds / ours.seconds for ours, theirs in zip(*runs.values(), strict=True)]
     print(f"  ratio {statistics.median(ratios):.2f} (median of {pairs} pairs, {min(ratios):.2f} to {max(ratios):.2f})")
     return statistics.median(ratios)
+
+
+def peer_python(peer: str) -> Path:
+    return Path(os.environ.get("PEERS_CACHE", Path.home() / ".cache" / "track-peers"), peer, "bin", "python")
 
 
 def module(name: str, *arguments: object) -> None:

@@ -7,9 +7,7 @@ import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.measure import TRACK, check, make_fleet, paired, replay, timed
-
-PEERS = Path(__file__).parent / "peers" / "run"
+from benchmarks.measure import PEERS, TRACK, check, make_fleet, paired, replay, timed
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ from routing.entry import Entry, Progress
 from routing.errors import StateError
 from routing.horizons import Floors, TimeRules
 from routing.records import Batch, Origin
+from routing.sides import SideHorizon
 
 _log = logging.getLogger("tarry")
 _SUFFIX = ".log"
@@ -54,7 +55,7 @@ def _encode(entry: Entry) -> list[disk.Data]:
     batch = entry.batch
     description = msgpack.packb(
         [
-            [entry.now, entry.rules, entry.floors_before, entry.sweep, entry.restate],
+            [entry.now, entry.rules, entry.floors_before, entry.sweep, entry.restate, entry.side],
             astuple(entry.after),
             [batch.records.shape, astuple(batch.origin), list(batch.faults.items())],
         ],
@@ -69,7 +70,7 @@ def _decode(payload: bytearray) -> Entry:
     unpacker = msgpack.Unpacker(unicode_errors="surrogateescape", max_buffer_size=0)
     unpacker.feed(payload[_WORD.size : arrays])
     (now, rules, floors_before, *flags), after, ((count, width), origin, faults) = unpacker.unpack()
-    number, arrivals, clock, floors, positions = after
+    number, arrivals, clock, floors, positions, sides = after
     sizes = np.cumsum([8 * count * width, 8 * count * 3, count])
     records, spans, verdicts, text = np.split(np.frombuffer(payload, np.uint8, offset=arrays), sizes)
     batch = Batch(
@@ -80,7 +81,8 @@ def _decode(payload: bytearray) -> Entry:
         Origin(*origin),
         dict(faults),
     )
-    progress = Progress(number, arrivals, ClockState(*clock), Floors(*floors), positions)
+    horizons = {name: SideHorizon(*horizon) for name, horizon in sides.items()}
+    progress = Progress(number, arrivals, ClockState(*clock), Floors(*floors), positions, horizons)
     return Entry(batch, now, TimeRules(*rules), Floors(*floors_before), progress, *flags)
 
 

@@ -18,6 +18,8 @@ FORMAT = 1
 
 #: A shard's segments, by table.
 Tables = dict[str, tuple[Segment, ...]]
+#: Begins the names of the tables that every shard has the same copy of.
+SHARED = "side:"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Manifest:
     counts: dict[str, list[int]]
     #: How many entities each shard had when it was written.
     entities: list[int]
+    #: For each right or outer join, the side rows that no shard has matched.
+    unmatched: dict[str, list[Any]]
 
     def segments(self) -> set[Segment]:
         return {segment for tables in self.shards for segments in tables.values() for segment in segments}
@@ -45,7 +49,8 @@ class Manifest:
     def rescaled(self, count: int) -> "Manifest":
         """Gives every new shard all the segments. Each reads only its own slots, and compacts the rest away."""
         least = {name: Watermark(min(marks[name].time for marks in self.watermarks)) for name in self.watermarks[0]}
-        return replace(self, shards=[self.tables()] * count, watermarks=[least] * count)
+        tables = self.tables() | {name: own for name, own in self.shards[0].items() if name.startswith(SHARED)}
+        return replace(self, shards=[tables] * count, watermarks=[least] * count)
 
 
 _MANIFEST = TypeAdapter(Manifest)

@@ -9,13 +9,14 @@ import os
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import uvloop
 
-from routing.errors import SettingsError, TarryError
+from routing.errors import OperatorError, SettingsError, TarryError
 
 if TYPE_CHECKING:
     from processor.settings import Settings
@@ -38,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (TarryError, OSError) as error:
         if isinstance(error, BrokenPipeError):  # As under `| head`. Python would complain again on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, OperatorError) and error.__cause__:
+            traceback.print_exception(error.__cause__)
         cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
         print(f"tarry: {cause}", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
@@ -62,12 +65,23 @@ def _parser() -> argparse.ArgumentParser:
     command("run", _run)
     replay = command("replay", _replay)
     replay.add_argument("files", nargs="+", metavar="FILE", help="CSV, JSON Lines or Parquet; - is standard input")
-    replay.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write <stream>.jsonl")
+    replay.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write a file for each stream")
+    replay.add_argument(
+        "--format", choices=("jsonl", "csv", "parquet", "geojson"), default="jsonl", help="of the results"
+    )
+    replay.add_argument("--input", type=_side, action="append", default=[], metavar="NAME=FILE", help="a side input")
     command("demo", _demo)
     inspect = command("inspect", _inspect)
     inspect.add_argument("state", nargs="?", type=Path, metavar="FOLDER", help="by default, the `state` setting")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     return parser
+
+
+def _side(text: str) -> tuple[str, str]:
+    name, _, file = text.partition("=")
+    if not name or not file:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=FILE")
+    return name, file
 
 
 class _Version(argparse.Action):
@@ -115,7 +129,7 @@ def _replay(options: argparse.Namespace) -> int:
     from processor.replay import Replay
     from processor.summary import summary
 
-    replay = Replay(settings, options.files, options.out)
+    replay = Replay(settings, options.files, options.input, options.out, options.format)
     with progress_bar(sum(replay.sizes.values())) as progress:
         outcome = _until_signalled(lambda stop: replay.run(stop, progress))
     if not outcome.complete:

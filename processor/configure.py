@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -22,9 +22,9 @@ _KEY_PART = re.compile(r'"([^"]*)"|([^.]+)')
 def catalogue(section: type[BaseModel] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every setting by its dotted key. The keys of a list's items have no index."""
     for name, field in section.model_fields.items():
-        inner = next(iter(get_args(field.annotation)), field.annotation)
-        if isinstance(inner, type) and issubclass(inner, BaseModel):
-            yield from catalogue(inner, f"{prefix}{name}.")
+        kinds = get_args(field.annotation) or (field.annotation,)
+        if inner := [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]:
+            yield from catalogue(inner[0], f"{prefix}{name}." + "NAME." * (get_origin(field.annotation) is dict))
         else:
             yield prefix + name, field
 
@@ -79,7 +79,7 @@ def _assign(values: dict[str, Any], key: str, text: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text
-    if not isinstance(value, str | list | dict):
+    if not isinstance(value, str | list | dict) and not key.startswith("operators."):
         value = text  # The setting's own type decides, so that a token such as 1e5 stays as it is.
     *path, last = (quoted or bare for quoted, bare in _KEY_PART.findall(key))
     place: Any = values

@@ -6,15 +6,16 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from checkpoints.folder import StateFolder
-from processor import plan
-from processor.decode.fields import FieldMap
-from processor.engine import Engine, Setup, running
+from processor.decode.fields import FieldMaps
+from processor.engine import Engine, running
+from processor.plan import make_setup
 from processor.settings import Settings, SinkSettings
 from processor.sinks.files import RolledFiles
 from processor.sinks.output import Output
 from processor.sinks.stdout import Stdout
 from processor.sources.follow import FollowedFile
 from processor.sources.uploads import Uploads
+from processor.streams import chosen_streams
 from processor.waiting import set_within
 from routing.times import wall_clock
 
@@ -26,6 +27,8 @@ class Daemon:
     settings: Settings
     engine: Engine
     uploads: Uploads
+    #: The same for each side input.
+    inputs: dict[str, Uploads]
 
 
 def _sinks(settings: Settings, folder: StateFolder, others: Sequence[Output]) -> list[SinkSettings]:
@@ -34,7 +37,7 @@ def _sinks(settings: Settings, folder: StateFolder, others: Sequence[Output]) ->
     fallback = SinkSettings(type="file", path=folder.path / "out")
     if not sinks and not others:
         sinks.append(fallback)
-    if not any(sink.type == "file" and "rejected" in (sink.streams or settings.streams) for sink in sinks):
+    if not any(sink.type == "file" and "rejected" in (sink.streams or chosen_streams(settings)) for sink in sinks):
         sinks.append(fallback.model_copy(update={"streams": ("rejected",)}))
     return sinks
 
@@ -42,7 +45,7 @@ def _sinks(settings: Settings, folder: StateFolder, others: Sequence[Output]) ->
 def _outputs(settings: Settings, sinks: Sequence[SinkSettings]) -> Iterator[Output]:
     for sink in sinks:
         updates = sink.emit == "updates"
-        for stream in dict.fromkeys(sink.streams or settings.streams):
+        for stream in dict.fromkeys(sink.streams or chosen_streams(settings)):
             if updates or stream != "latest":
                 yield RolledFiles(sink.path, stream, updates) if sink.path else Stdout(stream, updates)
 
@@ -58,24 +61,25 @@ async def started(
 ) -> AsyncIterator[Daemon]:
     """Recovers and runs. Leaving drains and checkpoints, and makes nothing final. A failure commits nothing."""
     outputs = [*_outputs(settings, _sinks(settings, folder, others)), *others]
-    made = plan.make_plan(settings, (output.channel for output in outputs), provisional=True)
-    setup = Setup(made, plan.shape(settings, made), plan.time_rules(settings), settings.shards, True, now)
-    fields, stop = FieldMap(settings, made.kept), asyncio.Event()
+    setup = make_setup(settings, (output.channel for output in outputs), provisional=True, now=now)
+    fields, stop = FieldMaps(settings, setup.plan), asyncio.Event()
     async with running(setup, folder, outputs) as engine:
-        uploads = Uploads(fields, engine, settings.clock.grace)
-        files = [FollowedFile(source.path, fields, engine) for source in settings.sources]
+        uploads = {name: Uploads(own, engine, settings.clock.grace) for name, own in fields.items()}
+        files = [FollowedFile(source.path, fields[source.input], engine) for source in settings.sources]
         jobs = [
-            uploads.run(),
+            *(own.run() for own in uploads.values()),
             *(file.run(stop) for file in files),
             _keep_ticking(engine, stop),
             engine.keep_checkpointing(settings.checkpoint_every, stop),
         ]
         tasks = [engine.spawn(job) for job in jobs]
         try:
-            yield Daemon(settings, engine, uploads)
+            yield Daemon(settings, engine, uploads[None], {name: own for name, own in uploads.items() if name})
             stop.set()
-            uploads.close()
+            for own in uploads.values():
+                own.close()
             await asyncio.wait(tasks)
             await engine.checkpoint()
         finally:
-            uploads.abandon()
+            for own in uploads.values():
+                own.abandon()

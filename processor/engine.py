@@ -13,44 +13,32 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import orjson
 
 from actors.actor import Actor
-from actors.changes import Plan
 from actors.shard import Shard
 from checkpoints.folder import StateFolder
 from checkpoints.manifest import Manifest
 from processor import upkeep
+from processor.plan import Setup
 from processor.publisher import Publisher, Step, deliver
 from processor.sinks.output import Output
 from processor.waiting import set_within
 from routing.entry import Entry
 from routing.errors import SettingsError
-from routing.horizons import TimeRules, Watermark
+from routing.horizons import Watermark
 from routing.kernel import Bytes
 from routing.router import Parcel, Router, no_progress
 from routing.slots import route
-from routing.times import SECOND, wall_clock
+from routing.times import SECOND
 
 _log = logging.getLogger("tarry")
 _T = TypeVar("_T")
 #: A journal of this size brings the next checkpoint forward, which bounds the time to recover.
 _JOURNAL_BYTES = 256 << 20
-
-
-@dataclass(frozen=True)
-class Setup:
-    plan: Plan
-    #: The settings that stored state depends on.
-    shape: dict[str, Any]
-    rules: TimeRules
-    shards: int
-    #: Without a journal, the sources must be able to read again from the last checkpoint.
-    journalled: bool
-    now: Callable[[], int] = wall_clock
 
 
 class Engine:
@@ -60,8 +48,8 @@ class Engine:
         self, setup: Setup, folder: StateFolder, manifest: Manifest, tasks: asyncio.TaskGroup, threads: Executor
     ) -> None:
         self.setup, self._folder, self._tasks, self._threads = setup, folder, tasks, threads
-        self.router = Router(manifest.progress, setup.rules)
-        self.publisher = Publisher(manifest, [], threads)
+        self.router = Router(manifest.progress, setup.rules, setup.side_lateness)
+        self.publisher = Publisher(setup.plan, manifest, threads)
         self.actors: list[Actor] = []
         self.checkpoints, self.checkpoint_seconds, self.checkpointed_at = 0, 0.0, 0.0
         self._actor_tasks: list[asyncio.Task[None]] = []
@@ -151,8 +139,9 @@ class Engine:
         return verdicts
 
     async def _dispatch(self, entry: Entry) -> asyncio.Future[Bytes]:
-        shares = route(entry.batch, len(self.actors))
-        channels = list({output.channel for output in self.publisher.outputs})
+        shares, channels = route(entry.batch, len(self.actors)), self.publisher.channels()
+        if entry.side:  # Every shard takes all of it, and the first gives the verdicts.
+            shares = [np.concatenate(shares), *(share[:0] for share in shares[1:])]
         replies = [
             await actor.tell(functools.partial(deliver, entry=entry, rows=rows, channels=channels))
             for actor, rows in zip(self.actors, shares, strict=True)
@@ -201,7 +190,7 @@ class Engine:
         await self.drain()
         if repeated := progress.entry - manifest.progress.entry:
             _log.info("Recovered %d entries from the journal.", repeated)
-        self.router = Router(progress, self.setup.rules)
+        self.router = Router(progress, self.setup.rules, self.setup.side_lateness)
         for output in outputs:
             await self.off_loop(output.recovered if output in known else functools.partial(output.open, None))
         self.publisher.outputs = outputs
@@ -227,7 +216,7 @@ class Engine:
 def _first_checkpoint(setup: Setup, folder: StateFolder) -> Manifest:
     streams = ["events", *(operator.name for operator in setup.plan.operators)]
     watermarks = [dict.fromkeys(streams, Watermark())] * setup.shards
-    manifest = Manifest(setup.shape, no_progress(), [{}] * setup.shards, watermarks, {}, {}, [])
+    manifest = Manifest(setup.shape, no_progress(), [{}] * setup.shards, watermarks, {}, {}, [], {})
     folder.journal.roll(1)
     folder.commit(manifest, set())
     return manifest

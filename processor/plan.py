@@ -1,47 +1,47 @@
-"""What the settings ask of the shards."""
+"""What the settings ask of the engine."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from actors import events
-from actors.changes import Plan
-from actors.operators import points
+from actors.changes import LATEST_OF, Plan
+from actors.operators import eta, points
 from actors.operators.base import Operator
-from actors.operators.density import parse_density
-from actors.operators.hangouts import Hangouts
-from processor.settings import Settings
+from actors.operators.joins import SideJoin
+from processor.settings import InputSettings, Settings
 from processor.sinks.output import Channel
+from processor.streams import ROW_WORDS, box_columns, operators_for
 from routing.errors import SettingsError
 from routing.horizons import TimeRules
-from routing.times import NEVER, spell_duration
+from routing.schema import Column, Kind, Schema
+from routing.sides import SideInput
+from routing.times import NEVER, spell_duration, wall_clock
 
-_ROW_WORDS = {"entity", "op", "rev", "stream", "digest"}
-
-
-def kept_fields(settings: Settings) -> tuple[str, ...]:
-    """`fields.keep`, and the input fields that `points.lag` needs."""
-    carried = {"entity", "time", "seq", "lat", "lon", "speed", "accuracy"}
-    computed = {column.name for column in points.COLUMNS} | set(_boxes(settings))
-    lagged = [field for field in settings.points.lag if field not in computed]
-    kept = tuple(dict.fromkeys([*(field for field in settings.fields.keep if field not in carried), *lagged]))
-    taken = computed | _ROW_WORDS | set(events.event_schema(()).names)
-    taken |= {points.lag_name(*lag) for lag in settings.points.lag.items()}
-    for field in kept:
-        if field in taken:
-            raise SettingsError(f"{field!r} cannot be kept or lagged, because Tarry writes a column of that name.")
-    return kept
+_CARRIED = {column.name: column.kind for column in (*events.ORDER, *events.READINGS)}
 
 
-def make_plan(settings: Settings, channels: Iterable[Channel], *, provisional: bool) -> Plan:
-    channels = list(channels)
-    return Plan(
-        kept_fields(settings),
-        _operators(settings, {*settings.streams, *(channel.stream for channel in channels)}),
-        updates=frozenset(channel.stream for channel in channels if channel.updates),
-        finals=frozenset(channel.stream for channel in channels if not channel.updates),
-        provisional=provisional,
-        memory=settings.memory,
-    )
+@dataclass(frozen=True)
+class Setup:
+    plan: Plan
+    #: The settings that stored state depends on, by their dotted keys.
+    shape: dict[str, Any]
+    rules: TimeRules
+    #: Each side input's lateness.
+    side_lateness: dict[str, int]
+    shards: int
+    #: Without a journal, the sources must be able to read again from the last checkpoint.
+    journalled: bool
+    now: Callable[[], int] = wall_clock
+
+
+def make_setup(
+    settings: Settings, channels: Iterable[Channel], *, provisional: bool, now: Callable[[], int] = wall_clock
+) -> Setup:
+    plan = _plan(settings, list(channels), provisional)
+    own = {side.name: settings.inputs.get(side.name, InputSettings()).lateness for side in plan.sides}
+    lateness = {name: settings.lateness if value is None else value for name, value in own.items()}
+    return Setup(plan, _shape(settings, plan), time_rules(settings), lateness, settings.shards, provisional, now)
 
 
 def time_rules(settings: Settings) -> TimeRules:
@@ -51,37 +51,101 @@ def time_rules(settings: Settings) -> TimeRules:
     return TimeRules(settings.lateness, max_hold, settings.clock.tolerance, settings.clock.max_future)
 
 
-def shape(settings: Settings, plan: Plan) -> dict[str, Any]:
-    """The settings that stored state depends on, by their dotted keys."""
-    names = [operator.name for operator in plan.operators]
-    sections = {name: getattr(settings, name).model_dump(mode="json") for name in names}
-    values = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-    if "hangouts" in names:
-        values["hangouts.dwell"] = spell_duration(settings.hangouts.dwell)
-    if "points" in names:
-        values["points.lag"] = [list(lag) for lag in settings.points.lag.items()]  # Their order is stored too.
-    return {
+def _plan(settings: Settings, channels: list[Channel], provisional: bool) -> Plan:
+    streams, shown = {*(settings.streams or ()), *(channel.stream for channel in channels)}, _shown_fields(settings)
+    needed = _needed_fields(operators_for(settings, streams, tuple(Column(name, Kind.TEXT) for name in shown)))
+    kept = tuple(Column(name, needed.get(name, Kind.TEXT), hidden=name not in shown) for name in shown | needed)
+    operators = operators_for(settings, streams, kept[: len(shown)])
+    return Plan(
+        kept,
+        operators,
+        tuple(_sides(settings, operators)),
+        _schemas(kept, operators),
+        unmatched={own.name: own for own in operators if isinstance(own, SideJoin) and own.keeps_right},
+        updates=frozenset(channel.stream for channel in channels if channel.updates),
+        finals=frozenset(channel.stream for channel in channels if not channel.updates),
+        provisional=provisional,
+        memory=settings.memory,
+    )
+
+
+def _shown_fields(settings: Settings) -> dict[str, Kind]:
+    """`fields.keep`, and the input fields that `points.lag` needs."""
+    computed = {column.name for column in points.COLUMNS} | set(box_columns(settings))
+    kept = [field for field in settings.fields.keep if field not in (*_CARRIED, "entity")]
+    kept += [field for field in settings.points.lag if field not in computed]
+    taken = {*computed, *ROW_WORDS, *events.output_schema(events.event_schema(())).names}
+    taken |= {points.lag_name(*lag) for lag in settings.points.lag.items()}
+    for field in taken.intersection(kept):
+        raise SettingsError(f"{field!r} cannot be kept or lagged, because Tarry writes a column of that name.")
+    return dict.fromkeys(kept, Kind.TEXT)
+
+
+def _needed_fields(operators: Iterable[Operator]) -> dict[str, Kind]:
+    usual = {column.name: column.kind for column in events.output_schema(events.event_schema(())).columns}
+    kinds = dict(usual)
+    for operator in operators:
+        for name, kind in operator.fields.items():
+            if kinds.setdefault(name, kind) is not kind:
+                raise SettingsError(
+                    f"{operator.name!r} needs the field {name!r} as {kind.name.lower()}, "
+                    f"but it is read as {kinds[name].name.lower()}."
+                )
+    return {name: kind for name, kind in kinds.items() if name not in usual}
+
+
+def _sides(settings: Settings, operators: Iterable[Operator]) -> Iterator[SideInput]:
+    lookups = [(operator.name, lookup) for operator in operators for lookup in operator.lookups]
+    usual = {side.name: side for side in (eta.ROUTES, eta.MAINTENANCE)}
+    for name in sorted({lookup.side for _, lookup in lookups}):
+        users = [(user, lookup) for user, lookup in lookups if lookup.side == name]
+        own, side = settings.inputs.get(name, InputSettings()), usual.get(name, SideInput(name, users[0][1].on))
+        key = own.key or side.key
+        for user in (user for user, lookup in users if len(lookup.on) != len(key)):
+            raise SettingsError(f"{user!r} must look up the side input {name!r} by its whole key: {', '.join(key)}.")
+        yield SideInput(name, key, tuple(dict.fromkeys(side.numbers + own.numbers)))
+
+
+def _schemas(kept: tuple[Column, ...], operators: Iterable[Operator]) -> dict[str, Schema]:
+    schemas = {"events": events.output_schema(events.event_schema(kept))}
+    for operator in operators:
+        names = operator.schema.names
+        for name in (name for name in names if name in ROW_WORDS or names.count(name) > 1):
+            raise SettingsError(f"{operator.name!r} cannot have a column {name!r}: the name is taken.")
+        for own in operator.inputs:
+            if own.needs and own.needs not in schemas[own.stream].names:
+                raise SettingsError(f"{operator.name!r} needs a column {own.needs!r}, which {own.stream!r} lacks.")
+        schemas[operator.name] = operator.schema
+    if "points" in schemas:
+        point, *others = (schemas[name] for name in LATEST_OF if name in schemas)
+        more = (replace(own, optional=True) for other in others for own in other.shown if own.name not in point.names)
+        schemas["latest"] = Schema((*point.shown, *more))
+    return schemas
+
+
+def _shape(settings: Settings, plan: Plan) -> dict[str, Any]:
+    shape: dict[str, Any] = {
         "command": "run" if plan.provisional else "replay",
-        "streams": names,
-        "fields.keep": list(plan.kept),
-    } | values
+        "streams": [operator.name for operator in plan.operators],
+        "fields.keep": [column.name for column in plan.kept if not column.hidden],
+    }
+    for operator in plan.operators:
+        name = operator.name
+        if name in settings.operators:
+            prefix, values = f"operators.{name}", {"arguments": repr(settings.operators[name].model_extra)}
+            values["columns"] = _spelt((*operator.schema.columns, *operator.memory))
+        else:
+            prefix = f"joins.{name}" if name in settings.joins else name
+            values = (settings.joins.get(name) or getattr(settings, name)).model_dump(mode="json")
+        for key, value in values.items():
+            timed = key in ("dwell", "window", "lower", "upper") and isinstance(value, int)
+            # The order of the lags is stored too.
+            shape[f"{prefix}.{key}"] = spell_duration(int(value)) if timed else repr(value) if key == "lag" else value
+    if "eta" in shape["streams"]:
+        shape["points.distance"] = settings.points.distance
+    shape["the operators' fields"] = _spelt(plan.kept)
+    return shape | {f"inputs.{side.name}": _spelt(side.kept[:-1]) for side in plan.sides}
 
 
-def _boxes(settings: Settings) -> dict[str, str]:
-    return {settings.points.box_prefix + name + settings.points.box_suffix: name for name in settings.points.boxes}
-
-
-def _operators(settings: Settings, streams: set[str]) -> tuple[Operator, ...]:
-    operators: list[Operator] = []
-    if streams & {"points", "latest"}:
-        own = settings.points
-        boxes = {column: parse_density(name) for column, name in _boxes(settings).items()}
-        operators.append(
-            points.Points(kept_fields(settings), own.distance == "geodesic", own.jam_speed, boxes, own.lag)
-        )
-    if "hangouts" in streams:
-        rule = settings.hangouts
-        operators.append(
-            Hangouts(parse_density(rule.density), rule.min_events, rule.dwell, rule.span, rule.span_percent)
-        )
-    return tuple(operators)
+def _spelt(columns: Iterable[Column]) -> str:
+    return ", ".join(f"{column.name}: {column.kind.name.lower()}" for column in columns)

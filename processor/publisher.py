@@ -9,14 +9,15 @@ from collections import Counter, defaultdict
 from collections.abc import Generator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
 from actors import lags
 from actors.actor import MAILBOX_SIZE, Reply
-from actors.changes import Op, Report, Size
+from actors.changes import Change, Op, Plan, Report, Size
+from actors.operators.joins import RIGHT_ARRIVAL
 from actors.shard import Shard
 from checkpoints.disk import Data
 from checkpoints.manifest import Manifest
@@ -24,6 +25,7 @@ from processor.sinks import jsonl
 from processor.sinks.output import Channel, Output
 from processor.sinks.rejected import rejected_rows
 from processor.tally import Tally
+from processor.unmatched import Unmatched
 from routing.entry import Entry
 from routing.horizons import Watermark, merge
 from routing.kernel import Bytes, Ints
@@ -33,13 +35,30 @@ from routing.times import rfc3339
 DELIVERY_ROWS = 1 << 14
 
 
+def _encode(change: Change, channel: Channel, rev: int) -> Data:
+    if not channel.arrow:
+        return jsonl.encode(change, channel, rev)
+    from processor.sinks import arrow  # Slow to import.
+
+    return arrow.encode(change)
+
+
 @dataclass
 class Delivery:
     """Some of a step's rows, encoded. The step's last delivery has its report."""
 
     parts: list[tuple[Channel, Data]] = field(default_factory=list)
     rows: Counter[tuple[str, Op]] = field(default_factory=Counter)
+    #: For each right or outer join, the arrivals of the side rows that these rows have matched.
+    matched: defaultdict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     report: Report | None = None
+
+    def add(self, change: Change, channels: Sequence[Channel], rev: int) -> None:
+        updates = change.op is not Op.FINAL
+        takers = [own for own in channels if own.stream == change.stream and own.updates == updates]
+        if takers and (count := change.runs.total):
+            self.rows[change.stream, change.op] += count
+            self.parts += [(channel, _encode(change, channel, rev)) for channel in takers]
 
 
 def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel]) -> Generator[Delivery, None, Delivery]:
@@ -51,12 +70,9 @@ def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel])
         except StopIteration as end:
             delivery.report = end.value
             return delivery
-        if not (count := change.runs.total):
-            continue
-        delivery.rows[change.stream, change.op] += count
-        for channel in channels:
-            if channel.stream == change.stream and channel.updates == (change.op is not Op.FINAL):
-                delivery.parts.append((channel, jsonl.encode(change, channel, entry.number)))
+        delivery.add(change, channels, entry.number)
+        if change.stream in shard.plan.unmatched and change.op in (Op.UPSERT, Op.FINAL):
+            delivery.matched[change.stream].update(change.runs.copy().column(RIGHT_ARRIVAL.name).tolist())
         if delivery.rows.total() >= DELIVERY_ROWS:
             yield delivery
             delivery = Delivery()
@@ -77,11 +93,14 @@ class Published(NamedTuple):
     outputs: dict[str, int]
     counts: dict[str, list[int]]
     entities: list[int]
+    unmatched: dict[str, list[Any]]
 
 
 class Publisher:
-    def __init__(self, manifest: Manifest, outputs: list[Output], thread: Executor) -> None:
-        self.outputs, self._thread = outputs, thread
+    def __init__(self, plan: Plan, manifest: Manifest, thread: Executor) -> None:
+        self.outputs, self._thread = list[Output](), thread
+        stored = manifest.unmatched
+        self._unmatched = {name: Unmatched(join, stored.get(name, ())) for name, join in plan.unmatched.items()}
         self.tally = Tally(manifest.counts)
         #: For each shard. Only what the journal has made durable and the outputs have been given is here.
         self.watermarks = manifest.watermarks
@@ -90,6 +109,9 @@ class Publisher:
 
     def horizons(self) -> dict[str, Watermark]:
         return _merged(self.watermarks)
+
+    def channels(self) -> list[Channel]:
+        return list(dict.fromkeys(output.channel for output in self.outputs))
 
     async def follow(self, step: Step) -> None:
         await self._queue.put(step)
@@ -108,20 +130,22 @@ class Publisher:
             elif not item.cancelled():
                 positions = {output.name: output.position for output in self.outputs}
                 entities = [size.entities for size in self.sizes]
-                item.set_result(Published(self.watermarks, positions, self.tally.stored(), entities))
+                unmatched: dict[str, list[Any]] = {name: own.stored() for name, own in self._unmatched.items()}
+                item.set_result(Published(self.watermarks, positions, self.tally.stored(), entities, unmatched))
 
     async def _publish(self, step: Step) -> None:
         reports: dict[int, Report] = {}
         parts: list[tuple[Channel, Data]] = []
+        matched: dict[str, set[int]] = {name: set() for name in self._unmatched}
         while len(reports) < len(step.replies):
             await self._write(parts)
             parts = []
             for shard, replies in enumerate(step.replies):
                 if shard not in reports:
                     delivery = (await replies.get()).value
-                    parts += delivery.parts
-                    for (stream, op), count in delivery.rows.items():
-                        self.tally.add_rows(stream, op, count)
+                    parts += self._take(delivery)
+                    for name, arrivals in delivery.matched.items():
+                        matched[name] |= arrivals
                     if delivery.report:
                         reports[shard] = delivery.report
         in_order = [reports[shard] for shard in sorted(reports)]
@@ -131,11 +155,26 @@ class Publisher:
             parts += await asyncio.get_running_loop().run_in_executor(
                 self._thread, self._rejected, step.entry, verdicts
             )
-        watermarks = [report.watermarks or marks for report, marks in zip(in_order, self.watermarks, strict=True)]
+        watermarks = (
+            [self._lowered(report.watermarks or {}) for report in in_order] if step.entry.sweep else self.watermarks
+        )
+        for name, own in self._unmatched.items():
+            added, delivery = in_order[0].side_rows if step.entry.side == own.side else [], Delivery()
+            for change in own.step(added, matched[name], _merged(watermarks)[name].time, step.entry.restate):
+                delivery.add(change, self.channels(), step.entry.number)
+            parts += self._take(delivery)
         await self._write(parts + self._marks(watermarks) if step.entry.sweep else parts)
         self.watermarks = watermarks
         if not step.verdicts.cancelled():
             step.verdicts.set_result(verdicts)
+
+    def _take(self, delivery: Delivery) -> list[tuple[Channel, Data]]:
+        for (stream, op), count in delivery.rows.items():
+            self.tally.add_rows(stream, op, count)
+        return delivery.parts
+
+    def _lowered(self, marks: dict[str, Watermark]) -> dict[str, Watermark]:
+        return marks | {name: own.lowered(marks[name]) for name, own in self._unmatched.items()}
 
     def _count(self, step: Step, reports: list[Report]) -> Bytes:
         verdicts = step.entry.batch.verdicts.copy()

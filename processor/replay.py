@@ -4,19 +4,21 @@ import asyncio
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import BufferedReader
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import cast
 
+from actors.operators.eta import MAINTENANCE, ROUTES
 from checkpoints.folder import StateFolder, claim
-from processor import plan
-from processor.decode.fields import FieldMap
-from processor.engine import Engine, Setup, running
+from processor.decode.fields import FieldMap, FieldMaps
+from processor.engine import Engine, running
+from processor.plan import make_setup
 from processor.settings import Settings
 from processor.sinks.files import ResultFile
 from processor.sources.files import Reader, open_reader
+from processor.streams import chosen_streams
 from processor.tally import Tally
 from routing.clock import Backlog
 from routing.errors import InputError, SettingsError
@@ -33,32 +35,42 @@ SWEEP_RECORDS = 1 << 17
 class Outcome:
     tally: Tally = field(default_factory=lambda: Tally({}))
     entities: int = 0
-    #: Each input's columns.
-    columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Each input's columns, and what is made of them.
+    columns: dict[str, tuple[tuple[str, ...], FieldMap]] = field(default_factory=dict)
     #: False if it was stopped before the end.
     complete: bool = False
 
 
 class Replay:
-    def __init__(self, settings: Settings, inputs: Sequence[str], out: Path) -> None:
+    """`sides` are files with the names of their side inputs. They are read first."""
+
+    def __init__(
+        self, settings: Settings, files: Sequence[str], sides: Sequence[tuple[str, str]], out: Path, form: str
+    ) -> None:
+        inputs = [*(file for _, file in sides), *files]
         if settings.state and STDIN in inputs:
             raise SettingsError("A replay of standard input cannot be resumed, so it cannot have a state.")
         self._settings, self._out = settings, out
         self.sizes = {name: 0 if name == STDIN else Path(name).stat().st_size for name in inputs}
-        streams = dict.fromkeys([*settings.streams, "rejected"])
-        self.outputs = [ResultFile(out, stream, always=stream in settings.streams) for stream in streams]
+        chosen = chosen_streams(settings, eta=any(name in (ROUTES.name, MAINTENANCE.name) for name, _ in sides))
+        streams = dict.fromkeys([*chosen, "rejected"])
+        self.outputs = [ResultFile(out, stream, form, always=stream in chosen) for stream in streams]
         for output in self.outputs:
             if output.path.exists() and any(output.path.samefile(name) for name in inputs if name != STDIN):
                 raise InputError(f"{output.path} is an input, and would be written over. Choose another --out.")
-        made = plan.make_plan(settings, (output.channel for output in self.outputs), provisional=False)
-        self.fields = FieldMap(settings, made.kept)
-        shape = plan.shape(settings, made) | {
+        setup = make_setup(settings, (output.channel for output in self.outputs), provisional=False)
+        maps = FieldMaps(settings, setup.plan)
+        self._fields = dict.fromkeys(files, maps[None]) | {file: maps[name] for name, file in sides}
+        if len(self._fields) < len({*sides, *files}):
+            raise SettingsError("One file cannot feed two inputs.")
+        shape = setup.shape | {
             "inputs": [_identity(Path(name)) for name in self.sizes if name != STDIN],
-            "outputs": list(streams),
+            "outputs": [output.path.name for output in self.outputs],
             "fields": settings.fields.model_dump(mode="json"),
         }
-        self._setup = Setup(made, shape, plan.time_rules(settings), settings.shards, journalled=False)
-        self._wanted = ("time",) if "events" in streams else ("time", "lat", "lon")
+        self._setup = replace(setup, shape=shape)
+        placeless = "events" in streams or settings.joins or settings.operators
+        self._wanted = ("time",) if placeless else ("time", "lat", "lon")
         self._outcome = Outcome()
 
     async def run(self, stop: asyncio.Event, progress: Callable[[int], None]) -> Outcome:
@@ -80,6 +92,8 @@ class Replay:
                     await engine.checkpoint()
                 self._outcome.tally = engine.publisher.tally
                 self._outcome.entities = sum(size.entities for size in engine.publisher.sizes)
+        for output in self.outputs if self._outcome.complete else ():
+            output.finish(self._setup.plan.schemas.get(output.name))
         return self._outcome
 
     def _prepare(self) -> None:
@@ -107,8 +121,8 @@ class Replay:
             file = cast(
                 BufferedReader, sys.stdin.buffer if name == STDIN else closing.enter_context(Path(name).open("rb"))
             )
-            reader = open_reader("stdin" if name == STDIN else name, file, self.fields, self._wanted)
-            self._outcome.columns[reader.name] = reader.names
+            reader = open_reader("stdin" if name == STDIN else name, file, self._fields[name], self._wanted)
+            self._outcome.columns[reader.name] = reader.names, self._fields[name]
             yield reader
 
     async def _read_all(self, engine: Engine, stop: asyncio.Event, progress: Callable[[int], None]) -> None:
@@ -126,7 +140,7 @@ class Replay:
 
                 batch = await engine.off_loop(read)
                 while batch is not None:
-                    parcel = Parcel(name, batch, Backlog.ORDERED, reader.position())
+                    parcel = Parcel(name, batch, Backlog.ORDERED, reader.position(), self._fields[name].input)
                     progress(done + reader.offset)
                     unswept = unswept % SWEEP_RECORDS + len(batch)
                     reading = engine.spawn(engine.off_loop(read))

@@ -34,6 +34,13 @@ def _duration(value: Any) -> int:
     return duration if duration < _LONGEST else NEVER
 
 
+def _offset(value: Any) -> int:
+    size = _duration(str(value).strip().lstrip("+-"))
+    if size == NEVER:
+        raise ValueError("a bound cannot be unlimited")
+    return -size if str(value).strip().startswith("-") else size
+
+
 def _density(name: str) -> str:
     parse_density(name)
     return name
@@ -73,8 +80,12 @@ def _usable_cores() -> int:
 Duration = Annotated[int, BeforeValidator(_duration)]
 Size = Annotated[int, BeforeValidator(lambda value: _quantity(value, _SIZES, "'512MB'"))]
 DensityName = Annotated[str, AfterValidator(_density)]
-Stream = Literal["events", "points", "latest", "hangouts", "rejected"]
-Streams = Annotated[tuple[Stream, ...], BeforeValidator(_list)]
+Offset = Annotated[int, BeforeValidator(_offset)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_list)]
+#: Of a stream or a side input. It is used in paths and queries as it is.
+Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
+#: The events whose fields have these values.
+Kind = dict[str, Annotated[str, BeforeValidator(lambda value: str(value).lower() if type(value) is bool else value)]]
 MAX_SHARDS = 256
 
 
@@ -102,9 +113,7 @@ class FieldSettings(_Section):
     speed_unit: Literal["m/s", "km/h", "mph", "knots"] | None = _setting(
         None, "The unit of the speed. By default what the column's name says, or else m/s."
     )
-    keep: Annotated[tuple[str, ...], BeforeValidator(_list)] = _setting(
-        (), "Other fields to carry through to `events` and `points`."
-    )
+    keep: Names = _setting((), "Other fields to carry through to `events`, `points` and joins.")
 
 
 class ClockSettings(_Section):
@@ -142,16 +151,53 @@ class HangoutSettings(_Section):
         return self
 
 
+class EtaSettings(_Section):
+    window: Duration = _setting("30m", "How long after it begins maintenance delays a fix.", lt=NEVER)
+
+
+class InputSettings(_Section):
+    key: Names = _setting((), "The fields that make up a row's key. By default, the `on` of the join that reads it.")
+    time: str | None = _setting(None, "The column with a row's time.")
+    numbers: Names = _setting((), "The fields that an array operator needs as numbers.")
+    lateness: Duration | None = _setting(None, "How far behind the stream clock a row may be. By default, `lateness`.")
+
+
+class JoinSettings(_Section):
+    left: Kind = _setting({}, "The events on the left, as fields and their values. By default, all.")
+    right: Name | Kind = _setting(..., "A side input's name, or another kind of the same entity's events.")
+    on: Names = _setting((), "The fields that must agree.")
+    lower: Offset | None = _setting(None, "The least `right.time - left.time`. Without it, the newest row matches.")
+    upper: Offset = _setting("0s", "The greatest `right.time - left.time`.")
+    how: Literal["inner", "left", "right", "outer"] = _setting("inner", "Which unmatched rows are kept.")
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if isinstance(self.right, str) and not self.on:
+            raise ValueError("a join with a side input needs `on`")
+        if self.lower is None and (self.how in ("right", "outer") or not isinstance(self.right, str)):
+            raise ValueError("a right or outer join, or one of two kinds of event, needs `lower`")
+        if self.lower is not None and self.lower > self.upper:
+            raise ValueError("lower is above upper")
+        return self
+
+
+class OperatorSettings(_Section):
+    model_config = ConfigDict(extra="allow")
+
+    use: Any = _setting(..., "The class, as `module:Class`. The table's other keys are its arguments.")
+
+
 class SourceSettings(_Section):
     type: Literal["file"] = _setting(..., "The kind of source.")
     path: Path = _setting(..., "A JSON Lines or CSV file to follow as it grows.")
+    input: Name | None = _setting(None, "The side input that it feeds. By default it has events.")
 
 
 class SinkSettings(_Section):
     type: Literal["file", "stdout"] = _setting(..., "The kind of sink.")
     path: Path | None = _setting(None, "A file sink's folder.")
     emit: Literal["updates", "final"] = _setting("updates", "Every change at once, or each row once it is final.")
-    streams: Streams | None = _setting(None, "The streams for this sink. By default, `streams`.")
+    streams: Names | None = _setting(None, "The streams for this sink. By default, `streams`.")
 
     @model_validator(mode="after")
     def _has_its_path(self) -> Self:
@@ -169,13 +215,17 @@ class Settings(_Section):
     )
     checkpoint_every: Duration = _setting("10s", "The time between checkpoints.", gt=0)
     memory: Size = _setting("384MB", "How much memory open events and rows may take. The rest stay on disk.", gt=0)
-    streams: Streams = _setting(("points", "latest", "hangouts", "rejected"), "The streams to produce.")
+    streams: Names | None = _setting(None, "The streams to produce. By default all that apply, except `events`.")
     listen: str = _setting("127.0.0.1:8080", "The HTTP address. Port 0 takes any free port.")
     token: SecretStr | None = _setting(None, "The bearer token for `/v1` routes. Required beyond loopback.")
     fields: FieldSettings = FieldSettings()
     clock: ClockSettings = ClockSettings()
     points: PointSettings = PointSettings()
     hangouts: HangoutSettings = HangoutSettings()
+    eta: EtaSettings = EtaSettings()
+    inputs: dict[Name, InputSettings] = {}
+    joins: dict[Name, JoinSettings] = {}
+    operators: dict[Name, OperatorSettings] = {}
     sources: tuple[SourceSettings, ...] = ()
     sinks: tuple[SinkSettings, ...] = ()
 

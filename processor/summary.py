@@ -25,8 +25,8 @@ _LAGS = {
 
 def summary(replay: Replay, outcome: Outcome, seconds: float) -> Iterator[str]:
     tally = outcome.tally
-    for source, names in outcome.columns.items():
-        yield f"Columns of {source}: {_mapping(source, names, replay.fields)}"
+    for source, (names, fields) in outcome.columns.items():
+        yield f"Columns of {source}: {_mapping(source, names, fields)}"
     yield f"\nRead {tally.read:,} rows of {outcome.entities:,} entities in {seconds:.1f} s"
     yield _line("accepted", tally.records(Verdict.ACCEPTED))
     yield _line("duplicates", tally.records(Verdict.DUPLICATE))
@@ -57,6 +57,8 @@ def _mapping(source: str, names: tuple[str, ...], fields: FieldMap) -> str:
         found["speed"] += f" ({fields.use(found['speed']).unit})"
     if entity := entity_of_file(source, names, fields):
         found = {"entity": f"always {entity!r}, as there is no ID column"} | found
+    found |= {fields.kept[place].name: name for name in names if (place := fields.use(name).kept) is not None}
+    found |= {own.name: "none found" for own in fields.missing(names) if own.name not in ("", "entity")}
     return ", ".join(f"{field} = {name}" for field, name in found.items()) or "none"
 
 

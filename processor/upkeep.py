@@ -33,8 +33,8 @@ async def tidy(actors: list[Actor], turn: int, threads: Executor) -> None:
 
 async def _compact(actor: Actor, name: str, turn: int, threads: Executor) -> None:
     def survey(shard: Shard) -> tuple[Shelf, Ints, Ints, Ints]:
-        table, entities = shard.tables.by_name()[name], shard.tables.entities
-        return table.shelf, entities.keys[: entities.count], *table.extent()
+        table = shard.tables.by_name()[name]
+        return table.shelf, *table.extent()
 
     shelf, keys, low, high = await actor.ask(survey)
     segments = await asyncio.get_running_loop().run_in_executor(threads, compact, shelf, keys, low, high, turn)

@@ -6,6 +6,7 @@ from typing import Any
 from routing.clock import ClockState
 from routing.horizons import Floors, TimeRules
 from routing.records import Batch
+from routing.sides import SideHorizon
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Progress:
     floors: Floors
     #: For each partition, what its source needs to read on from here.
     positions: dict[str, Any]
+    sides: dict[str, SideHorizon]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Entry:
     sweep: bool
     #: Whether every open row is given again, for the sake of an update stream that has just been added.
     restate: bool = False
+    #: The side input that the batch is of, if any.
+    side: str | None = None
 
     @property
     def number(self) -> int:

@@ -12,5 +12,9 @@ class InputError(TarryError):
     """An input cannot be read at all. A bad record is no error: it goes to `rejected`."""
 
 
+class OperatorError(TarryError):
+    """An operator raised, or broke its own declaration. Its input is kept for a corrected one."""
+
+
 class StateError(TarryError):
     """The state folder, or a sink that goes with it, cannot be trusted or used."""

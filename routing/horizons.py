@@ -28,7 +28,7 @@ class Floors(NamedTuple):
 
     def raised(self, clock: int, rules: TimeRules) -> "Floors":
         return Floors(
-            max(self.undeclared, _behind(clock, rules.lateness)), max(self.declared, _behind(clock, rules.max_hold))
+            max(self.undeclared, behind(clock, rules.lateness)), max(self.declared, behind(clock, rules.max_hold))
         )
 
 
@@ -36,11 +36,11 @@ class Floors(NamedTuple):
 CLOSED = Floors(NEVER, NEVER)
 
 
-def _behind(clock: int, duration: int) -> int:
+def behind(clock: int, duration: int) -> int:
     return clock - duration if duration < NEVER else BEGINNING
 
 
-floor_behind = helper(_behind)
+floor_behind = helper(behind)
 
 
 @helper

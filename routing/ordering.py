@@ -89,8 +89,10 @@ def _match(
                 order = _compare(old, a, old_text, new, b, new_text, kinds[:key])
             if order < 0:
                 gone[a] = True
-            elif order > 0 or _compare(old, a, old_text, new, b, new_text, kinds):
+            elif order > 0 or _compare(old, a, old_text, new, b, new_text, kinds[:-1]):
                 changed[b] = True
+            else:
+                new[b, -1] = old[a, -1]
             a, b = a + (order <= 0), b + (order >= 0)
 
 
@@ -103,7 +105,10 @@ def sort(runs: Runs) -> Runs:
 
 
 def difference(old: Runs, new: Runs) -> tuple[Runs, Runs]:
-    """The old rows whose keys are gone, and the new rows that are added or altered. New runs must ascend."""
+    """The old rows whose keys are gone, and the new rows that are added or altered. New runs must ascend.
+
+    The last column is a row's version. It is not compared, and a row that is unchanged gets its old one back.
+    """
     if not old.total:
         return old, new
     old = old.copy()

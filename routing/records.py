@@ -31,8 +31,8 @@ UPLOAD_HORIZON = 1
 START, STOP, UPLOAD = range(3)
 
 
-def record_schema(kept: tuple[str, ...]) -> Schema:
-    return Schema(_FIXED + columns(Kind.TEXT, *kept))
+def record_schema(kept: tuple[Column, ...]) -> Schema:
+    return Schema(_FIXED + kept)
 
 
 class Verdict(IntEnum):

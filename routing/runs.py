@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from routing.kernel import Bytes, Flags, Ints, Rows, blank_rows, helper, ints, kernel
 from routing.machine import move, prefetch
 from routing.schema import Kind, Schema
-from routing.text import NO_TEXT, adopt_text, new_heap, text_size
+from routing.text import NO_TEXT, NULL, adopt_text, new_heap, text_size
 
 #: Which runs, or which entities.
 Selection = Ints | Flags | slice
@@ -81,6 +81,15 @@ def _pick(rows: Rows, starts: Ints, stops: Ints, column: int, last: bool, defaul
         out[run] = rows[row, column] if starts[run] < stops[run] else default
 
 
+@kernel
+def _first_having(rows: Rows, starts: Ints, stops: Ints, column: int, default: int, out: Ints) -> None:
+    for run in range(len(starts)):
+        row = starts[run]
+        while row < stops[run] and rows[row, column] == NULL:
+            row += 1
+        out[run] = rows[row, 0] if row < stops[run] else default
+
+
 @dataclass(frozen=True, slots=True)
 class Runs:
     """Run `i` is `rows[starts[i]:stops[i]]`. Rows outside the runs mean nothing."""
@@ -132,6 +141,12 @@ class Runs:
     def last(self, default: int, column: int = 0) -> Ints:
         return self._edge(column, True, default)
 
+    def first_having(self, name: str, default: int) -> Ints:
+        """The time of each run's first row with a value in a column."""
+        out = np.empty(len(self), np.int64)
+        _first_having(self.rows, self.starts, self.stops, self.schema.names.index(name), default, out)
+        return out
+
     def _edge(self, column: int, last: bool, default: int) -> Ints:
         out = np.empty(len(self), np.int64)
         _pick(self.rows, self.starts, self.stops, column, last, default, out)
@@ -159,6 +174,22 @@ class Runs:
         """The same runs, end to end, with only their own text."""
         return join(self.schema, len(self), [(ALL, self)])
 
+    @staticmethod
+    def from_columns(schema: Schema, like: "Runs", **values: NDArray[Any]) -> "Runs":
+        """A row for each of `like`'s, which lie end to end. A column that is not given is taken from it."""
+        made = Runs(schema, blank_rows(len(like.rows), schema.width), like.starts, like.stops, like.text)
+        for name in schema.names:
+            made.column(name)[:] = values[name] if name in values else like.column(name)
+        return made
+
+    def widened(self, schema: Schema, *words: Ints | int) -> "Runs":
+        """A copy with more columns."""
+        rows = blank_rows(len(self.rows), schema.width)
+        rows[:, : self.schema.width] = self.rows
+        for at, column in enumerate(words, self.schema.width):
+            rows[:, at] = column
+        return Runs(schema, rows, self.starts, self.stops, self.text)
+
     def where(self, keep: Flags) -> "Runs":
         """A copy of the flagged rows. Only rows inside the runs may be flagged, and runs must ascend."""
         kept = np.flatnonzero(keep)
@@ -183,3 +214,19 @@ def join(schema: Schema, count: int, pieces: Sequence[tuple[Selection, Runs]]) -
             used = adopt_text(joined.rows, starts, stops, schema.texts, piece.text, heap, used)
         places[which] = stops
     return joined
+
+
+def side_by_side(schema: Schema, parts: Sequence[Runs]) -> Runs:
+    """Runs of one row at most, as those of the first part. Each column is from the first part that has it."""
+    if len(parts) == 1:
+        return parts[0]
+    made = Runs.sized(schema, parts[0].sizes, new_heap(sum(part.text_size() for part in parts)))
+    made.rows[:], names, used = NULL, set[str](), 0
+    for part in parts:
+        own = [name for name in part.schema.names if name in schema.names and name not in names]
+        names.update(own)
+        both, to = (part.sizes > 0) & (made.sizes > 0), schema.places(*own)
+        made.rows[np.ix_(made.starts[both], to)] = part.rows[np.ix_(part.starts[both], part.schema.places(*own))]
+        texts = to[schema.kinds[to] == Kind.TEXT]
+        used = adopt_text(made.rows, made.starts, made.stops, texts, part.text, made.text, used)
+    return made

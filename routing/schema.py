@@ -13,15 +13,20 @@ class Kind(IntEnum):
     TIME = 0
     INTEGER = 1
     TEXT = 2
-    NUMBER = 3  # A float, written exactly.
-    METRES = 4  # A float, written to the millimetre.
+    LABEL = 3  # The position of one of the column's `labels`.
+    NUMBER = 4  # A float, written exactly.
+    METRES = 5  # A float, written to the millimetre.
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
     kind: Kind
-    optional: bool = False  # Left out of a written row where it is null.
+    #: Left out of a written row where it is null.
+    optional: bool = False
+    #: For other operators only. Hidden columns come last.
+    hidden: bool = False
+    labels: tuple[str, ...] | tuple[bool, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,10 @@ class Schema:
         return len(self.columns)
 
     @cached_property
+    def shown(self) -> tuple[Column, ...]:
+        return tuple(column for column in self.columns if not column.hidden)
+
+    @cached_property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
 
@@ -48,6 +57,13 @@ class Schema:
         """The positions of the columns that refer to the heap."""
         return np.flatnonzero(self.kinds == Kind.TEXT)
 
+    def places(self, *names: str) -> Ints:
+        return np.array([self.names.index(name) for name in names], np.int64)
 
-def columns(kind: Kind, *names: str, optional: bool = False) -> tuple[Column, ...]:
-    return tuple(Column(name, kind, optional) for name in names)
+
+def columns(kind: Kind, *names: str, optional: bool = False, hidden: bool = False) -> tuple[Column, ...]:
+    return tuple(Column(name, kind, optional, hidden) for name in names)
+
+
+def flag(name: str, *, optional: bool = False) -> Column:
+    return Column(name, Kind.LABEL, optional, labels=(False, True))

@@ -116,8 +116,19 @@ def references(edges: Ints) -> Ints:
     return edges[:-1] << _OFFSET_SHIFT | np.diff(edges) << 1
 
 
+def rebased(refs: Ints, offset: int) -> Ints:
+    """For a heap that has been put after so many bytes of another."""
+    return np.where(refs == NULL, NULL, refs + (offset << _OFFSET_SHIFT))
+
+
+def lengths(refs: Ints) -> Ints:
+    return np.where(refs == NULL, 0, refs >> 1 & _LENGTH_MASK)
+
+
 def new_heap(size: int) -> Bytes:
-    return np.empty(size + PADDING, np.uint8)
+    heap = np.empty(size + PADDING, np.uint8)
+    heap[size:] = 0  # It may be written to disk, so it must not show what the memory held before.
+    return heap
 
 
 def heap_of(data: bytes | bytearray) -> Bytes:

@@ -19,11 +19,12 @@ from processor.decode.json_scan import JsonScanner
 from processor.decode.spellings import TimeReader
 from routing.kernel import ints
 from routing.records import ACCURACY, ENTITY, KEPT, TIME, Origin, Verdict
+from routing.schema import Column, Kind
 from routing.text import NULL, RAW, heap_of, read_text
 from routing.times import from_datetime
 from tests.support.rows import START, fix, jsonl, micros
 
-FIELDS = FieldMap(check_settings({}), ("extra",))
+FIELDS = FieldMap(check_settings({}), (Column("extra", Kind.TEXT),))
 COLUMNS = ("entity", "time", "lat", "lon", "extra")
 GOOD = orjson.dumps(fix(0, entity="good"))
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors import log
+from actors import cursor
 from processor import replay as replay_module
 from processor.sources import files, text
 from tests.support import reference
@@ -49,7 +49,7 @@ def test_shuffled_and_repeated_input(
     with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(text, "CHUNK_BYTES", batch_bytes)
         monkeypatch.setattr(files, "HEAD_BYTES", batch_bytes)
-        monkeypatch.setattr(log, "SLICE_ROWS", slice_rows)
+        monkeypatch.setattr(cursor, "SLICE_ROWS", slice_rows)
         monkeypatch.setattr(replay_module, "SWEEP_RECORDS", chance.choice([1, 50]))
         result = Replayer(Path(folder))(
             fixes,

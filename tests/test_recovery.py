@@ -16,6 +16,7 @@ from checkpoints.folder import claim
 from processor.configure import check_settings
 from processor.daemon import started
 from processor.sources.uploads import StoppingError
+from routing.errors import OperatorError
 from tests.support import reference
 from tests.support.processes import DaemonProcess, eventually
 from tests.support.replays import tarry
@@ -180,7 +181,7 @@ def test_a_full_disk_stops_it_and_loses_nothing(daemon):
 
 async def test_a_crashed_shard_stops_everything_and_commits_nothing(tmp_path, monkeypatch):
     settings = check_settings({"shards": 2})
-    with monkeypatch.context() as patch, claim(tmp_path) as folder, pytest.raises(ZeroDivisionError):
+    with monkeypatch.context() as patch, claim(tmp_path) as folder, pytest.raises(OperatorError):
         patch.setattr(Hangouts, "fold", lambda *_: 1 / 0)
         async with started(settings, folder) as daemon:
             checkpoint = (tmp_path / "manifest.json").read_bytes()

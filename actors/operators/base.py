@@ -1,35 +1,89 @@
-"""What the shard asks of an operator."""
+"""The operator API, in its array form. The built-in operators use it too."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from routing.kernel import Ints
 from routing.runs import Runs
-from routing.schema import Column, Schema
+from routing.schema import Column, Kind, Schema, columns
+from routing.times import NEVER
+
+#: An operator with these in its `memory` can keep rows open for as long as its data says: those from the
+#: time `hold` on may be changed by input up to the time `hold_until`.
+HOLD = columns(Kind.TIME, "hold", "hold_until")
+#: For each left row, a run of the side input's rows: `time`, `arrival`, `record`, and then its numbers.
+Matches = Runs
+
+
+class Input(NamedTuple):
+    stream: str
+    #: Only rows that have a value in this column matter. Others may be passed, and must be passed over.
+    needs: str | None = None
+
+
+FIXES = Input("events", needs="lat")
+
+
+class Lookup(NamedTuple):
+    """Pairs a row of the first input with the rows of a side input that have its key, and a time near its own."""
+
+    side: str
+    #: The row's columns that make up the key.
+    on: tuple[str, ...]
+    #: The bounds on `side time - own time`, inclusive. With no lower bound, only the last such row matches.
+    lower: int | None
+    upper: int = 0
+
+    def left_range(self, first: Ints, last: Ints) -> tuple[Ints, Ints]:
+        """The half-open range of the rows that side rows from time `first` to time `last` can match."""
+        return first - self.upper, last * 0 + NEVER if self.lower is None else last - self.lower + 1
+
+
+class Work(NamedTuple):
+    """The same entities are in all of these, in the same order."""
+
+    #: For each of the operator's inputs, the next rows of each entity.
+    inputs: tuple[Runs, ...]
+    #: One row for each entity, with the columns of `memory`.
+    state: Runs
+    #: For each entity, the earliest row that this work may write.
+    front: Ints
+    #: An entity's ID, by its position.
+    name: Callable[[int], str]
+    #: Finds the matches of rows that lie end to end, as `Runs.copy` leaves them.
+    match: Callable[[Lookup, Runs], Matches]
 
 
 class Operator(ABC):
-    """A deterministic fold over each entity's events, in order.
+    """A deterministic fold over each entity's rows, in order of time.
 
-    The shard may fold the same events again from an earlier state, cut a run anywhere between two times,
-    or pass an empty run. Shards share the operator between threads, so all that changes is in `state`.
+    The shard may fold the same rows again from an earlier state, cut a run anywhere between two times, or
+    pass an empty run. Shards share the operator between threads, so all that changes is in the state.
     """
 
     #: The stream that it writes.
     name: str
     #: The columns of that stream.
     schema: Schema
-    #: The columns of an entity's state. All are null before the first event.
-    memory: tuple[Column, ...]
+    inputs: tuple[Input, ...] = (FIXES,)
+    lookups: tuple[Lookup, ...] = ()
+    #: Fields of the records that it needs in `events`, as `Kind.TEXT` or `Kind.NUMBER`.
+    fields: Mapping[str, Kind] = {}
+    #: The columns of an entity's state. All are null before the first row.
+    memory: tuple[Column, ...] = ()
+
+    def prepare(self) -> None:  # noqa: B027
+        """Called once, after `name` is set and before the other declarations are read."""
 
     @abstractmethod
-    def fold(self, events: Runs, state: Runs) -> tuple[Runs, Runs]:
-        """Takes a run of events and one row of state for each entity, and returns its rows and its new state.
+    def fold(self, work: Work) -> tuple[Runs, Runs]:
+        """Returns a run of rows for each entity, and the state, which may be changed in place.
 
-        The rows are in key order. They include, as they now stand, all that lie at or after the `horizon` of
-        any time later than the events folded before: a row that is left out is retracted. `state` may be
-        changed in place and returned.
+        The rows are in key order, and the runs ascend. They are all the entity's rows from `work.front` on,
+        as they now stand: an earlier one is an error, and one that is left out is retracted.
         """
 
     def horizon(self, times: Ints) -> Ints:
-        """For each time, the earliest row that an event at or after it can write, change or retract."""
+        """For each time, the earliest row that input from then on can write, change or retract, short of a `HOLD`."""
         return times

@@ -56,3 +56,11 @@ def put_box(out: Bytes, at: int, row: int, column: int, precision: int, start: i
         put_byte(out, at, _BAR)
         at = put_datetime(out, at + 1, edge, _SPACE)
     return at
+
+
+def geohash_bounds(geohash: str) -> tuple[float, float, float, float]:
+    """South, west, north and east."""
+    bits = "".join(f"{_BASE_32.tobytes().index(char):05b}" for char in geohash.encode())
+    height, width = 180 / 2 ** len(bits[1::2]), 360 / 2 ** len(bits[::2])
+    south, west = int(bits[1::2], 2) * height - 90, int(bits[::2], 2) * width - 180
+    return south, west, south + height, west + width

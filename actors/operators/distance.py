@@ -8,7 +8,9 @@ import functools
 import math
 from typing import TYPE_CHECKING
 
-from routing.kernel import Floats, helper
+import numpy as np
+
+from routing.kernel import Floats, helper, kernel
 
 if TYPE_CHECKING:
     from pyproj import Geod
@@ -55,3 +57,18 @@ def _ellipsoid() -> "Geod":
 def far_geodesics(lat: Floats, lon: Floats, other_lat: Floats, other_lon: Floats) -> Floats:
     distances: Floats = _ellipsoid().inv(lon, lat, other_lon, other_lat)[2]
     return distances
+
+
+@kernel
+def _arcs(lat: Floats, lon: Floats, other_lat: Floats, other_lon: Floats, geodesic: bool, out: Floats) -> None:
+    for i in range(len(out)):
+        out[i] = arc(parallel(lat[i], geodesic), parallel(other_lat[i], geodesic), other_lon[i] - lon[i])
+
+
+def distances(lat: Floats, lon: Floats, other_lat: Floats, other_lon: Floats, geodesic: bool = True) -> Floats:
+    """In metres, between each place and the other."""
+    out = np.empty(len(lat))
+    _arcs(lat, lon, other_lat, other_lon, geodesic, out)
+    if geodesic and len(far := np.flatnonzero(out > NEAR_M)):
+        out[far] = far_geodesics(lat[far], lon[far], other_lat[far], other_lon[far])
+    return out

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from actors.events import LAT, LON, TIME, is_fix
-from actors.operators.base import Operator
+from actors.operators.base import Operator, Work
 from actors.operators.boxes import LONGEST_BOX, cell, put_box, time_box
 from actors.operators.density import Density
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, kernel
@@ -182,7 +182,8 @@ class Hangouts(Operator):
         self._density, self._spanning = density, spanning
         self._rule = *density, min_events, dwell, spanning, float(span_percent)
 
-    def fold(self, events: Runs, state: Runs) -> tuple[Runs, Runs]:
+    def fold(self, work: Work) -> tuple[Runs, Runs]:
+        (events,), state = work.inputs, work.state
         held, total = state.text_size(), events.total
         reports = blank_rows(held // _REPORT_SIZE + 2 * total, _REPORT_WORDS)
         lists, edges = new_heap(held + total * (8 + 2 * _REPORT_SIZE)), np.empty(len(events) + 1, np.int64)
@@ -192,7 +193,7 @@ class Hangouts(Operator):
             self.schema, blank_rows(count, self.schema.width), edges[:-1], edges[1:], new_heap(count * LONGEST_BOX)
         )
         _spell(reports[:count], *self._density, found.rows, found.text)
-        return sort(found), replace(state, text=lists)
+        return sort(found).since(work.front), replace(state, text=lists)
 
     def horizon(self, times: Ints) -> Ints:
         out = np.empty(len(times), np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 
 from actors import events as event
 from actors.events import ORDER, READINGS, is_fix
-from actors.operators.base import Operator
+from actors.operators.base import Operator, Work
 from actors.operators.boxes import LONGEST_BOX, cell, put_box, time_box
 from actors.operators.density import Density
 from actors.operators.distance import NEAR_M, arc, far_geodesics, parallel
@@ -34,6 +34,7 @@ def _steps(
     last_lat: Floats,
     last_lon: Floats,
     geodesic: bool,
+    kept: int,
     points: Rows,
     edges: Ints,
     far: Rows,
@@ -49,7 +50,7 @@ def _steps(
             for column in range(_SPEED):
                 points[count, column] = events[row, column]
             points[count, _SPEED], points[count, _ACCURACY] = (events[row, event.SPEED], events[row, event.ACCURACY])
-            for column in range(events.shape[1] - event.KEPT):
+            for column in range(kept):
                 points[count, _KEPT + column] = events[row, event.KEPT + column]
             next_lat, next_lon = as_float(events[row, event.LAT]), as_float(events[row, event.LON])
             there = parallel(next_lat, geodesic)
@@ -113,15 +114,16 @@ class Points(Operator):
 
     def __init__(
         self,
-        kept: tuple[str, ...],
+        kept: tuple[Column, ...],
         geodesic: bool,
         jam_speed: float,
         boxes: Mapping[str, Density],
         lags: Mapping[str, int],
     ) -> None:
         self._geodesic, self._jam_speed, self._boxes, self._lags = geodesic, float(jam_speed), boxes, lags
-        self._kept = np.arange(_KEPT, _KEPT + len(kept))
-        own = (*COLUMNS, *columns(Kind.TEXT, *kept, *boxes))
+        self._kept = _KEPT + np.flatnonzero([column.kind == Kind.TEXT for column in kept])
+        self._kept_count = len(kept)
+        own = (*COLUMNS, *kept, *columns(Kind.TEXT, *boxes))
         kinds = {column.name: column.kind for column in own}
         lagged = (Column(lag_name(field, depth), kinds[field]) for field, depth in lags.items())
         self.schema = Schema((*own, *lagged), key=len(ORDER))
@@ -131,11 +133,16 @@ class Points(Operator):
             *(Column(f"{field} {back}", kinds[field]) for field, depth in lags.items() for back in range(depth, 0, -1)),
         )
 
-    def fold(self, events: Runs, state: Runs) -> tuple[Runs, Runs]:
+    def fold(self, work: Work) -> tuple[Runs, Runs]:
+        (events,), state = work.inputs, work.state
         rows, far = blank_rows(total := events.total, self.schema.width), blank_rows(total, 3)
         edges = np.empty(len(events) + 1, np.int64)
         last = state.column("lat"), state.column("lon")
-        far = far[: _steps(events.rows, events.starts, events.stops, *last, self._geodesic, rows, edges, far)]
+        far = far[
+            : _steps(
+                events.rows, events.starts, events.stops, *last, self._geodesic, self._kept_count, rows, edges, far
+            )
+        ]
         rows = rows[: edges[-1]]
         if len(far):
             which, origins, floats = far[:, 0], far.view(np.float64), rows.view(np.float64)

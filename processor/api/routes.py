@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from processor import metrics
 from processor.api.replies import RefusalError, reply, try_later
 from processor.daemon import Daemon
+from processor.decode.fields import unknown_input
 from processor.decode.message_pack import as_json
 from processor.horizon_report import horizon_report
 from processor.settings import MAX_SHARDS
@@ -55,6 +56,7 @@ class Routes:
     def table(self) -> list[web.RouteDef]:
         return [
             web.post("/v1/events", self._events),
+            web.post("/v1/inputs/{name}", self._events),
             web.get("/v1/horizons", self._horizons),
             web.put("/v1/shards", self._shards),
             web.get("/metrics", self._metrics),
@@ -69,8 +71,11 @@ class Routes:
 
     async def _events(self, request: web.Request) -> web.Response:
         backfill, body = _is_backfill(request), await _upload(request)
+        daemon, name = self._ready(), request.match_info.get("name")
+        if name is not None and name not in daemon.inputs:
+            raise RefusalError(404, unknown_input(name, daemon.inputs))
         try:
-            receipt = await self._ready().uploads.take(body, backfill=backfill)
+            receipt = await (daemon.inputs[name] if name else daemon.uploads).take(body, backfill=backfill)
         except FullError:
             raise try_later(429, "Too many uploads are waiting. Nothing was taken.") from None
         except StoppingError:

@@ -37,7 +37,7 @@ NO_FIELD = HASH
 
 _GPS_ERA = 1024 * WEEK
 _ROLLED_OVER = 1000 * WEEK
-_LATEST = LAST_TIME - 366 * DAY  # So that the end of its box can be written.
+LATEST = LAST_TIME - 366 * DAY  # So that the end of its box can be written.
 _QUOTE, _BACKSLASH, _SPACE, _MINUS, _ZERO, _NINE, _POINT = b'"\\ -09.'
 
 
@@ -124,6 +124,7 @@ def read_cells(
     cells: Rows,
     scanned: Rows,
     columns: Rows,
+    read_as: Ints,
     utf8: bool,
     formatted: bool,
     chosen: Ints,
@@ -134,6 +135,7 @@ def read_cells(
 ) -> int:
     """Lists in `unread` the record, field and cell of what it left, and returns how many.
 
+    `read_as` has, for each field, the one whose kind of value it has.
     If `time` is `formatted` by a setting, its text is left. `zoneless` gets a bit for each time with no zone.
     """
     count = 0
@@ -157,7 +159,7 @@ def read_cells(
             if cell < 0:
                 continue
             form = cells[cell, 0] & FORM_MASK
-            value, local = _read(text, form, cells[cell, 1], field, utf8, spare)
+            value, local = _read(text, form, cells[cell, 1], read_as[field], utf8, spare)
             if value == UNREAD or (formatted and field == TIME and value != NULL and form < Form.MOMENT.value):
                 if count < len(unread):
                     unread[count, 0], unread[count, 1], unread[count, 2] = row, field, cell
@@ -196,7 +198,7 @@ def _flaw(record: Ints, declares: bool) -> int:
     if record[TIME] == NULL and not declares:
         return Flaw.NO_TIME.value
     for field in range(SENT, TIME + 1):
-        if record[field] != NULL and not FIRST_TIME <= record[field] <= _LATEST:
+        if record[field] != NULL and not FIRST_TIME <= record[field] <= LATEST:
             return Flaw.TIME_RANGE.value
     if (record[LAT] == NULL) != (record[LON] == NULL):
         return Flaw.HALF_POSITION.value

@@ -12,9 +12,25 @@ import xxhash
 from processor.decode.cells import FORM_BITS, FORM_MASK, SHAPE, SHAPE_FAULTS, Form, Scanned, Shape
 from processor.decode.convert import FACTOR, FLAWS, NO_FIELD, Flaw, check_records, read_cells
 from processor.decode.fields import FIELDS, SPEED_UNITS, FieldMap
+from processor.decode.side_rows import complete_side_rows
 from processor.decode.spellings import TimeReader, from_local
 from routing.kernel import Bytes, Ints, Rows, blank_rows, ints
-from routing.records import ENTITY, KEPT, RECEIVED, SENT, SEQ, SPEED, START, TIME, UPLOAD, Batch, Origin, Verdict
+from routing.records import (
+    ACCURACY,
+    ENTITY,
+    KEPT,
+    RECEIVED,
+    SENT,
+    SEQ,
+    SPEED,
+    START,
+    TIME,
+    UPLOAD,
+    Batch,
+    Origin,
+    Verdict,
+)
+from routing.schema import Kind
 from routing.text import NULL, RAW, HeapWriter, new_heap, read_text
 from routing.times import DAY, FIRST_TIME, LAST_TIME
 
@@ -47,6 +63,9 @@ class Decoder:
         self._columns = functools.lru_cache(16)(self._plan)
         self._value = functools.lru_cache(1 << 14)(self._read)
         self._spare = new_heap(32)
+        self._read_as = np.array([*range(KEPT), *(KEPT if own.kind is Kind.TEXT else ACCURACY for own in fields.kept)])
+        #: A join on the entity finds it among the kept fields.
+        self._entity_copies = [KEPT + place for place, own in enumerate(fields.kept) if own.name == "entity"]
 
     def decode(self, scanned: Scanned, origin: Origin, now: int, received: Ints | None = None) -> Batch:
         """`received` has a default for each of the origin's documents."""
@@ -58,7 +77,7 @@ class Decoder:
         while needed > len(unread):
             unread = blank_rows(needed, 3)
             needed = read_cells(
-                *(scanned.text, scanned.cells, scanned.records, columns, *options),
+                *(scanned.text, scanned.cells, scanned.records, columns, self._read_as, *options),
                 *(ints(records.shape[1]), self._spare, records, zoneless, unread),
             )
         self._read_the_rest(scanned, columns, unread[:needed], records, zoneless, heap, faults)
@@ -67,6 +86,10 @@ class Decoder:
         if received is not None:
             document = np.searchsorted([start for start, _ in origin.documents], scanned.records[:, START], "right") - 1
             records[:, RECEIVED] = np.where(records[:, RECEIVED] == NULL, received[document], records[:, RECEIVED])
+        spans = scanned.records[:, : UPLOAD + 1].copy()
+        if side := self._fields.side:
+            batch = Batch(records, np.zeros(count, np.uint8), spans, heap.finish(), origin, faults)
+            return complete_side_rows(batch, scanned.records[:, SHAPE], side)
 
         entity = NULL if self._entity is None else heap.add(_json_text(self._entity))
         text, (verdicts, flaws) = heap.finish(), np.empty((2, count), np.uint8)
@@ -80,7 +103,9 @@ class Decoder:
                 faults[row] = (
                     FLAWS[Flaw(flaws[row])] if flaws[row] else SHAPE_FAULTS[Shape(scanned.records[row, SHAPE])]
                 )
-        return Batch(records, verdicts, scanned.records[:, : UPLOAD + 1].copy(), text, origin, faults)
+        for place in self._entity_copies:
+            records[:, place] = records[:, ENTITY]
+        return Batch(records, verdicts, spans, text, origin, faults)
 
     def _plan(self, names: tuple[str, ...], tabular: bool) -> Rows:
         """In a table, an empty cell is not made up for by a lesser column, which may be a row number."""
@@ -110,7 +135,7 @@ class Decoder:
             else:
                 raw = repr(np.int64(word).view(np.float64).item() if form == Form.FLOAT else word).encode()
             try:
-                value, flag = self._value(field, form, raw)
+                value, flag = self._value(int(self._read_as[field]), form, raw)
             except ValueError as error:
                 shown = raw[:_SHOWN].decode(errors="replace")
                 faults.setdefault(row, f"{scanned.names[column]} {shown!r} {error}")

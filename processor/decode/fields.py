@@ -2,10 +2,15 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from actors.changes import Plan
 from processor.settings import Settings
 from routing import records
+from routing.errors import SettingsError
+from routing.schema import Column
+from routing.sides import SideInput
 
 #: Each field's place in a record, and its usual names in order of preference, as `_plain` spells them.
 FIELDS = {
@@ -30,6 +35,7 @@ FIELDS = {
     "received": (records.RECEIVED, "received receivedat"),
     "horizon": (records.HORIZON, "horizon"),
 }
+_SIDE_FIELDS = ("time", "received", "horizon")
 SPEED_UNITS = {"m/s": 1.0, "km/h": 1000 / 3600, "mph": 1609.344 / 3600, "knots": 1852 / 3600}
 
 _UNIT_SPELLINGS = {"m/s": "ms mps", "km/h": "kmh kph kmph", "mph": "mph", "knots": "knots kn kt kts"}
@@ -63,11 +69,17 @@ def _recognise(name: str) -> tuple[str | None, int, str | None]:
 
 
 class FieldMap:
-    def __init__(self, settings: Settings, kept: tuple[str, ...]) -> None:
-        self.settings, self.kept, self.gps_rollover = settings.fields, kept, settings.clock.gps_rollover
-        self.chosen = {field: name for field in FIELDS if (name := getattr(self.settings, field)) is not None}
+    """For events, with the fields that they keep, or for a side input."""
+
+    def __init__(self, settings: Settings, of: tuple[Column, ...] | SideInput) -> None:
+        self.settings, self.gps_rollover = settings.fields, settings.clock.gps_rollover
+        self.side = of if isinstance(of, SideInput) else None
+        self.kept = of.kept if isinstance(of, SideInput) else of
+        self.input = self.side.name if self.side else None
+        named = settings.inputs.get(self.side.name) if self.side else self.settings
+        self.chosen = {field: name for field in FIELDS if (name := getattr(named, field, None)) is not None}
         self._by_choice = {_plain(name) or name: field for field, name in self.chosen.items()}
-        self._kept = {_plain(name) or name: place for place, name in enumerate(kept)}
+        self._kept = {_plain(own.name) or own.name: place for place, own in enumerate(self.kept) if own.name}
         self.use = functools.lru_cache(4096)(self._use)
 
     def _use(self, name: str) -> Use:
@@ -77,10 +89,37 @@ class FieldMap:
             rank = -1 if name == self.chosen[field] else 0
         elif field in self.chosen and name != field:
             field = None  # Its own name always serves, so that devices can post beside a mapped file.
+        if self.side and field not in _SIDE_FIELDS:
+            field = None
         unit = (self.settings.speed_unit or unit or "m/s") if field == "speed" else None
         return Use(field, rank, unit, self._kept.get(plain))
+
+    def as_header(self, names: tuple[str, ...]) -> int:
+        """How many of the names are of use, if they can be a table's header, and otherwise 0."""
+        kept = sum(self.use(name).kept is not None for name in names)
+        return len(self.columns(names)) + kept if (kept if self.side else "time" in self.columns(names)) else 0
+
+    def missing(self, names: tuple[str, ...]) -> list[Column]:
+        """The kept fields that none of the columns gives."""
+        given = {self.use(name).kept for name in names}
+        return [column for place, column in enumerate(self.kept) if place not in given]
 
     def columns(self, names: tuple[str, ...]) -> dict[str, str]:
         """The best of some columns for each field, in the order of `FIELDS`."""
         best = {self.use(name).field: name for name in sorted(names, key=lambda name: self.use(name).rank)[::-1]}
         return {field: best[field] for field in FIELDS if field in best}
+
+
+class FieldMaps(dict[str | None, FieldMap]):
+    """By side input, with None for events."""
+
+    def __init__(self, settings: Settings, plan: Plan) -> None:
+        super().__init__({None: FieldMap(settings, plan.kept)})
+        self.update({side.name: FieldMap(settings, side) for side in plan.sides})
+
+    def __missing__(self, name: str) -> FieldMap:
+        raise SettingsError(unknown_input(name, filter(None, self)))
+
+
+def unknown_input(name: str, known: Iterable[str]) -> str:
+    return f"No stream reads a side input {name!r}. The side inputs are: {', '.join(known) or 'none'}."

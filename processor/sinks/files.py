@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from io import FileIO
 from pathlib import Path
 
@@ -13,10 +13,10 @@ from checkpoints import disk
 from checkpoints.disk import Data
 from processor.sinks.output import Channel, Output
 from routing.errors import SettingsError, StateError
+from routing.schema import Schema
 
 _log = logging.getLogger("tarry")
 _SUFFIX = ".jsonl"
-PART_BYTES = 256 << 20
 _PART_SECONDS = 3600
 _WRITE_BEHIND = 16 << 20
 
@@ -51,19 +51,26 @@ class _Appender:
 
 
 class ResultFile(Output):
-    """A replay's `<stream>.jsonl`. Unless `always`, the file exists only if it has rows."""
+    """A replay's `<stream>.<form>`. Unless `always`, the file exists only if it has rows.
 
-    def __init__(self, folder: Path, stream: str, always: bool) -> None:
-        self.name, self.channel = stream, Channel(stream, updates=False)
-        self.path, self._always = folder / f"{stream}{_SUFFIX}", always
+    Other forms than JSON Lines are made at the end, from a draft that can be cut back and added to. Rejected
+    records have no fixed columns, and are JSON Lines in every form.
+    """
+
+    def __init__(self, folder: Path, stream: str, form: str, always: bool) -> None:
+        form = "jsonl" if stream == "rejected" else form
+        self.name, self.channel = stream, Channel(stream, updates=False, arrow=form != "jsonl")
+        self.path, self._always = folder / f"{stream}.{form}", always
+        self._draft = folder / f".{stream}.draft" if self.channel.arrow else self.path
         self._file: _Appender | None = None
 
     def open(self, position: int | None) -> None:
         self.position = position or 0
         if not self.position:
             self.path.unlink(missing_ok=True)
+            self._draft.unlink(missing_ok=True)
         if self.position or self._always:
-            self._file = _Appender(self.path)
+            self._file = _Appender(self._draft)
             if self._file.size < self.position:
                 raise StateError(
                     f"{self.path} has lost rows since the replay stopped. Delete the state to start again."
@@ -71,7 +78,7 @@ class ResultFile(Output):
             self._file.truncate(self.position)
 
     def write(self, parts: Sequence[Data]) -> None:
-        self._file = self._file or _Appender(self.path)
+        self._file = self._file or _Appender(self._draft)
         self._file.write(parts)
         self.position = self._file.size
 
@@ -82,6 +89,13 @@ class ResultFile(Output):
     def close(self) -> None:
         if self._file:
             self._file.close()
+
+    def finish(self, schema: Schema | None) -> None:
+        if self.channel.arrow and schema:
+            from processor.sinks import arrow, tables  # Slow to import.
+
+            tables.write(self.path, arrow.schema_of(schema), arrow.read(self._draft, schema))
+            self._draft.unlink()
 
 
 def _identify(folder: Path, emit: str) -> str:
@@ -103,16 +117,18 @@ class RolledFiles(Output):
     synced before the next is begun.
     """
 
-    def __init__(self, folder: Path, stream: str, updates: bool, seconds: Callable[[], float] = time.monotonic) -> None:
-        self._folder, self._seconds = folder / stream, seconds
+    part_bytes = 256 << 20
+
+    def __init__(self, folder: Path, stream: str, updates: bool) -> None:
+        self._folder = folder / stream
         self.name = _identify(self._folder, "updates" if updates else "final")
         self.channel = Channel(stream, updates)
         self._part: _Appender | None = None
-        self._start, self._begun = 0, seconds()
+        self._start, self._begun = 0, time.monotonic()
         self._rolling = threading.Lock()
 
     def open(self, position: int | None) -> None:
-        if parts := disk.numbered(self._folder, _SUFFIX):
+        if parts := self.parts():
             self._start = max(parts)
             self._part = _Appender(parts[self._start])
         self.position = self._end if position is None else position
@@ -124,7 +140,9 @@ class RolledFiles(Output):
         for part in map(disk.as_bytes, parts):
             if self.position < self._end:
                 part = self._skip_written(part)
-            elif not self._part or self._part.size >= PART_BYTES or self._seconds() - self._begun >= _PART_SECONDS:
+            elif (
+                not self._part or self._part.size >= self.part_bytes or time.monotonic() - self._begun >= _PART_SECONDS
+            ):
                 self._roll()
             if self._part and part:
                 self._part.write([part])
@@ -145,6 +163,9 @@ class RolledFiles(Output):
     def close(self) -> None:
         if self._part:
             self._part.close()
+
+    def parts(self) -> dict[int, Path]:
+        return disk.numbered(self._folder, _SUFFIX)
 
     @property
     def _end(self) -> int:
@@ -168,4 +189,4 @@ class RolledFiles(Output):
         with self._rolling:
             self.close()
             self._part = _Appender(disk.numbered_path(self._folder, self.position, _SUFFIX))
-            self._start, self._begun = self.position, self._seconds()
+            self._start, self._begun = self.position, time.monotonic()

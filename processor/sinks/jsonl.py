@@ -18,8 +18,8 @@ from routing.times import FIRST_TIME, SECOND, put_datetime
 _QUOTE, _COMMA, _CLOSE_ARRAY, _T = b'",]T'
 _NULL, _END = (int.from_bytes(text, "little") for text in (b"null", b"}\n"))
 _MICROS = int.from_bytes(b".\0\0\0\0\0\0Z", "little")
-#: For each column: its `Kind`, whether a null is left out, and its label.
-_KIND, _OPTIONAL, _LABEL = range(3)
+#: For each column: its `Kind`, whether a null is left out, its name as written, and where its `choices` begin.
+_KIND, _OPTIONAL, _LABEL, _CHOICES = range(4)
 _LONGEST_VALUE = len('"2013-01-01T00:00:00.000000Z"')
 _SHORT_BELOW = 1e7
 
@@ -27,6 +27,8 @@ _SHORT_BELOW = 1e7
 class _Layout(NamedTuple):
     columns: Rows
     labels: Bytes
+    #: The values of the columns that have few, as written.
+    choices: Ints
     #: The most bytes that a row can take, beside its head and its text.
     longest: int
 
@@ -78,6 +80,7 @@ def _encode(
     head_size: int,
     columns: Rows,
     labels: Bytes,
+    choices: Ints,
     long: Bytes,
     out: Bytes,
 ) -> int:
@@ -86,9 +89,13 @@ def _encode(
     for run in range(len(starts)):
         for row in range(starts[run], stops[run]):
             at = _put_short(out, at, head, 0, head_size)
-            at = _put_short(out, at, name_text, start_of(names[run]), length_of(names[run]))
-            put_byte(out, at, _QUOTE)
-            at += 1
+            if names[run] == NULL:
+                put_word(out, at - 1, _NULL)
+                at += 3
+            else:
+                at = _put_short(out, at, name_text, start_of(names[run]), length_of(names[run]))
+                put_byte(out, at, _QUOTE)
+                at += 1
             for column in range(len(columns)):
                 kind, label, value = columns[column, _KIND], columns[column, _LABEL], rows[row, column]
                 number = as_float(value)
@@ -119,6 +126,8 @@ def _encode(
                     next_long += 1
                 elif kind == Kind.INTEGER.value:
                     at = put_integer(out, at, value)
+                elif kind == Kind.LABEL.value:
+                    at = put_text(out, at, labels, choices[columns[column, _CHOICES] + value])
                 elif kind == Kind.TEXT.value and value & RAW:
                     at = put_text(out, at, text, value)
                 else:
@@ -139,10 +148,12 @@ def _encode(
 
 @functools.lru_cache(64)
 def _layout(schema: Schema, width: int) -> _Layout:
-    labels, shown = HeapWriter(), schema.columns[:width]
-    spelt = [b",%s:" % orjson.dumps(column.name) for column in shown]
-    rows = [(column.kind, column.optional, labels.add(label)) for column, label in zip(shown, spelt, strict=True)]
-    return _Layout(np.array(rows, np.int64), labels.finish(), sum(map(len, spelt)) + width * _LONGEST_VALUE + 3)
+    heap, rows, choices = HeapWriter(), [], list[int]()
+    for column in schema.columns[:width]:
+        rows.append((column.kind, column.optional, heap.add(b",%s:" % orjson.dumps(column.name)), len(choices)))
+        choices += [heap.add(orjson.dumps(label)) for label in column.labels]
+    labels = heap.finish()
+    return _Layout(np.array(rows, np.int64), labels, np.array(choices, np.int64), len(labels) + width * _LONGEST_VALUE)
 
 
 def row_head(channel: Channel, op: Op, rev: int) -> dict[str, str | int]:
@@ -155,7 +166,7 @@ def row_head(channel: Channel, op: Op, rev: int) -> dict[str, str | int]:
 
 def encode(change: Change, channel: Channel, rev: int) -> Bytes:
     runs = change.runs
-    layout = _layout(runs.schema, runs.schema.key if change.op is Op.RETRACT else runs.schema.width)
+    layout = _layout(runs.schema, runs.schema.key if change.op is Op.RETRACT else len(runs.schema.shown))
     head = orjson.dumps(row_head(channel, change.op, rev) | {"entity": ""})[:-2]
     spans, count = (runs.rows, runs.starts, runs.stops), runs.total
     names_size = _survey(*spans, change.names, layout.columns, np.empty(0))[1]
@@ -163,7 +174,7 @@ def encode(change: Change, channel: Channel, rev: int) -> Bytes:
 
     def attempt(long: Bytes) -> int:
         return _encode(
-            *spans, runs.text, change.names, change.name_text, heap_of(head), len(head), *layout[:2], long, out
+            *spans, runs.text, change.names, change.name_text, heap_of(head), len(head), *layout[:3], long, out
         )
 
     if (size := attempt(NO_TEXT)) < 0:

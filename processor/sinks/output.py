@@ -14,6 +14,8 @@ class Channel(NamedTuple):
     updates: bool
     #: Whether each row names its stream.
     labelled: bool = False
+    #: Whether the rows are Arrow messages, and not JSON Lines.
+    arrow: bool = False
 
 
 class Output(ABC):

@@ -44,7 +44,7 @@ class FollowedFile:
             while not stop.is_set():
                 parcel = await self._engine.off_loop(self._read)
                 if len(parcel.batch) or parcel.backlog is not self._backlog:
-                    await self._engine.submit(parcel)
+                    await self._engine.submit(parcel._replace(side=self._fields.input))
                     self._backlog = parcel.backlog
                 if parcel.backlog is Backlog.NONE:
                     await set_within(stop, POLL_SECONDS)

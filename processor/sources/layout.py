@@ -40,13 +40,13 @@ class Layout:
 
 
 def find_layout(name: str, head: bytes, fields: FieldMap) -> Layout | None:
-    """None if the head has no header row that names a time."""
+    """None if the head has no header row."""
     start, suffix = len(BOM) * head.startswith(BOM), PurePath(name).suffix.lower()
     looks_json = head[start:].lstrip()[:1] in (b"{", b"[") and suffix not in (".csv", ".tsv")
     if looks_json or suffix in (".json", ".jsonl", ".ndjson"):
         return Layout(JsonScanner().scan(heap_of(head[start:]), ints(1, len(head) - start), True).names[1:], start)
-    found = [layout for layout in _header_rows(head, start) if "time" in fields.columns(layout.names)]
-    return max(found, key=lambda layout: len(fields.columns(layout.names)), default=None)
+    found = [layout for layout in _header_rows(head, start) if fields.as_header(layout.names)]
+    return max(found, key=lambda layout: fields.as_header(layout.names), default=None)
 
 
 def likeliest_header(head: bytes, fields: FieldMap) -> tuple[str, ...]:
@@ -71,11 +71,12 @@ def require_columns(
     """The `wanted` fields must have a column. So must those that settings name, if `names` are `all_known`."""
     found = fields.columns(names)
     shown = ", ".join(repr(name[:40]) for name in names[:80] if name) or "none"
-    for name in (*wanted, *(name for name in fields.chosen if all_known or name == "entity")):
+    for name in (*(() if fields.side else wanted), *(name for name in fields.chosen if all_known or name == "entity")):
         if name not in found:
             setting = f"fields.{name} = {fields.chosen[name]!r}" if name in fields.chosen else name
             advice = "" if name in fields.chosen else f" Name the right one with --set fields.{name}=COLUMN."
             raise InputError(f"{source} has no column for {setting}. Its columns are: {shown}.{advice}")
-    for place, name in enumerate(fields.kept):
-        if all_known and not any(fields.use(column).kept == place for column in names):
-            raise InputError(f"{source} has no column {name!r} to keep or lag. Its columns are: {shown}.")
+    purpose = f"for the side input {fields.input!r}" if fields.side else "to keep or lag"
+    for column in fields.missing(names) if all_known else ():
+        if not column.hidden:
+            raise InputError(f"{source} has no column {column.name!r} {purpose}. Its columns are: {shown}.")

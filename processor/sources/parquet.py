@@ -17,6 +17,7 @@ from processor.sources.text import entity_of_file
 from routing.errors import InputError
 from routing.kernel import Bytes, Ints
 from routing.records import START, UPLOAD, Batch, Origin
+from routing.schema import Kind
 from routing.text import NO_TEXT, references
 
 BATCH_ROWS = 1 << 16
@@ -67,7 +68,9 @@ class ParquetReader:
         cells, texts = np.empty((len(table), len(read), 2), np.int64), list[Bytes]()
         for place, at in enumerate(read):
             column = table.column(at)
-            form, cells[:, place, 1] = _cells(column, uses[at].field == "entity" or uses[at].kept is not None, texts)
+            field, kept = uses[at].field, uses[at].kept
+            as_text = field == "entity" or (kept is not None and self._fields.kept[kept].kind is Kind.TEXT)
+            form, cells[:, place, 1] = _cells(column, as_text, texts)
             forms = np.where(column.is_null().to_numpy(False), Form.EMPTY, form) if column.null_count else form
             cells[:, place, 0] = at << FORM_BITS | forms
         records = np.zeros((len(table), RECORD_WORDS), np.int64)
@@ -88,12 +91,9 @@ def _all_placed(lat: pa.Array) -> bool:
 
 
 def _content(table: pa.RecordBatch, row: int) -> dict[str, Any]:
-    return {
-        name: (column.slice(row, 1).cast(pa.string()) if pa.types.is_temporal(column.type) else column.slice(row, 1))[
-            0
-        ].as_py()
-        for name, column in zip(table.schema.names, table.columns, strict=True)
-    }
+    cells = (column.slice(row, 1) for column in table.columns)
+    values = ((cell.cast(pa.string()) if pa.types.is_temporal(cell.type) else cell)[0].as_py() for cell in cells)
+    return dict(zip(table.schema.names, values, strict=True))
 
 
 def _cells(column: pa.Array, as_text: bool, texts: list[Bytes]) -> tuple[Form, Ints]:

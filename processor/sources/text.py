@@ -26,7 +26,7 @@ HEAD_BYTES = 1 << 18
 def entity_of_file(name: str, names: tuple[str, ...], fields: FieldMap) -> str | None:
     """A file with no ID column is one entity, named after it."""
     found = fields.columns(names)
-    return Path(name).stem if "time" in found and "entity" not in found else None
+    return Path(name).stem if "time" in found and "entity" not in found and not fields.side else None
 
 
 class TextReader:

@@ -19,7 +19,6 @@ from routing.records import REJECTIONS, START, Batch, Origin, Verdict
 from routing.router import Parcel
 from routing.text import heap_of
 
-PARTITION = "http"
 #: Bytes of uploads that may wait, and that one batch may have.
 PILE_BYTES = 32 << 20
 _BATCH_BYTES = 4 << 20
@@ -44,14 +43,15 @@ class Upload(NamedTuple):
 
 class Uploads:
     def __init__(self, fields: FieldMap, engine: Engine, grace: int) -> None:
-        self._engine, self._grace = engine, grace
+        self._engine, self._grace, self._side = engine, grace, fields.input
+        self._partition = f"http:{self._side}" if self._side else "http"
         self._scanner, self._decoder = JsonScanner(), Decoder(fields, TimeReader(fields.settings.time_format))
         self._pile: deque[Upload] = deque()
         self._unanswered: deque[list[Upload]] = deque()
         self.waiting_bytes = self.refused = 0
         self._arrived, self._closed = asyncio.Event(), False
-        engine.router.clock.report(PARTITION, Backlog.NONE)
-        if engine.router.clock.has_read(PARTITION):
+        engine.router.clock.report(self._partition, Backlog.NONE)
+        if engine.router.clock.has_read(self._partition):
             self._hold("devices may have a backlog from before the restart")
 
     def take(self, body: bytes, *, backfill: bool) -> asyncio.Future[dict[str, Any]]:
@@ -67,7 +67,7 @@ class Uploads:
         upload = Upload(body, self._engine.setup.now(), backfill, asyncio.get_running_loop().create_future())
         self._pile.append(upload)
         self.waiting_bytes += len(body)
-        self._engine.router.clock.report(PARTITION, Backlog.ORDERED)
+        self._engine.router.clock.report(self._partition, Backlog.ORDERED)
         self._arrived.set()
         return upload.receipt
 
@@ -103,7 +103,8 @@ class Uploads:
         if uploads[0].backfill:
             self._hold("a backfill")
         self.waiting_bytes -= sum(len(upload.body) for upload in uploads)
-        verdicts = await self._engine.submit(Parcel(PARTITION, batch, Backlog.ORDERED if self._pile else Backlog.NONE))
+        backlog = Backlog.ORDERED if self._pile else Backlog.NONE
+        verdicts = await self._engine.submit(Parcel(self._partition, batch, backlog, side=self._side))
         verdicts.add_done_callback(lambda done: _answer(self._unanswered.popleft(), batch, done.result()))
 
     def _decode(self, uploads: list[Upload]) -> Batch:
@@ -111,7 +112,7 @@ class Uploads:
         text = heap_of(b"\0".join(upload.body for upload in uploads))
         scanned = self._scanner.scan(text, np.array(starts[1:]) - 1, True)
         received = None if uploads[0].backfill else np.array([upload.received for upload in uploads])
-        origin = Origin(PARTITION, [(start, 1) for start in starts[:-1]])
+        origin = Origin(self._partition, [(start, 1) for start in starts[:-1]])
         return self._decoder.decode(scanned, origin, self._engine.setup.now(), received)
 
     def _hold(self, reason: str) -> None:

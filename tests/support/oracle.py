@@ -21,8 +21,8 @@ class Device:
 
 
 class Oracle:
-    def __init__(self, rules):
-        self.rules = rules
+    def __init__(self, rules, side=None):
+        self.rules, self.side = rules, side
         self.devices = defaultdict(Device)
         self.clock, self.partition_clocks = NO_TIME, {}
         self.verdicts = []
@@ -53,6 +53,11 @@ class Oracle:
                 own = max(own, min(record["time"], bound))
             self.clock = max(self.clock, min([own, *limits]))
         self.partition_clocks[partition], self._backlogs[partition] = own, backlog
+        self._settle_clock(now)
+
+    def take_side(self, records, now):
+        self._run_on(now)
+        self.verdicts += [self.side.judge(record, self.clock, now) for record in records]
         self._settle_clock(now)
 
     def tick(self, now):

@@ -31,9 +31,12 @@ class Result:
     stderr: str
     out: Path
 
-    def __getitem__(self, stream):
+    def rows(self, stream):
         assert self.out.exists(), self.stderr
-        rows = read_rows(self.out / f"{stream}.jsonl")
+        return read_rows(self.out / f"{stream}.jsonl")
+
+    def __getitem__(self, stream):
+        rows = self.rows(stream)
         return rows if stream == "rejected" else sorted(rows, key=lambda row: row["entity"])
 
 

@@ -14,6 +14,9 @@ KEYS = {
     "latest": (),
     "hangouts": ("stb",),
     "rejected": ("id",),
+    "eta": ("time", "seq", "lat", "lon"),
+    "tagged": ("time", "seq", "lat", "lon", "digest", "tag", "right_time"),
+    "paired": ("time", "seq", "lat", "lon", "digest", "right_time", "right"),
 }
 
 
@@ -40,8 +43,12 @@ def read_rows(path: Path):
     return [orjson.loads(line) for part in parts for line in part.read_bytes().splitlines()]
 
 
+def _hashable(value):
+    return repr(value) if isinstance(value, dict) else value
+
+
 def key_of(stream, row):
-    return row["entity"], *(row.get(name) for name in KEYS[stream])
+    return row["entity"], *(_hashable(row.get(name)) for name in KEYS.get(stream, ("time",)))
 
 
 def by_key(stream, rows):

@@ -9,18 +9,19 @@ import math
 import random
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 import uvloop
 
-from actors import log, stage, tables
+from actors import cursor, stage, tables
 from checkpoints.folder import claim
 from processor import plan, publisher
 from processor.configure import check_settings
-from processor.decode.fields import FieldMap
-from processor.engine import Setup, running
+from processor.decode.fields import FieldMaps
+from processor.engine import running
 from processor.sinks import files
 from routing.clock import Backlog
 from routing.records import Verdict
@@ -28,6 +29,7 @@ from routing.router import Parcel
 from routing.times import MINUTE, SECOND
 from tests.support import reference, traffic
 from tests.support.faulty_disk import CrashError, FaultyDisk
+from tests.support.join_oracle import HOWS, SideOracle, joined, sql_join
 from tests.support.oracle import Oracle
 from tests.support.rows import START, Table, by_key, micros, read_rows
 from tests.support.story import batch_of
@@ -42,13 +44,15 @@ class Simulation:
         self.folder, self.now = folder, START * SECOND
         self.disk = FaultyDisk(folder, random.Random(seed), monkeypatch)
         # Small limits make a few hundred events take every path that millions would.
-        monkeypatch.setattr(log, "SLICE_ROWS", chance.choice([4, 30, 1 << 15]))
+        monkeypatch.setattr(cursor, "SLICE_ROWS", chance.choice([4, 30, 1 << 15]))
         monkeypatch.setattr(stage, "_SPACING", chance.choice([1, 3, 16]))
         monkeypatch.setattr(tables, "_SLICE_ENTITIES", chance.choice([1, 1 << 14]))
         monkeypatch.setattr(publisher, "DELIVERY_ROWS", chance.choice([5, 1 << 14]))
-        monkeypatch.setattr(files, "PART_BYTES", chance.choice([5000, 1 << 28]))
+        monkeypatch.setattr(files.RolledFiles, "part_bytes", chance.choice([5000, 1 << 28]))
         self.rule = {"min_events": chance.randint(1, 4), "dwell_ms": chance.choice([0, 10_000, 45_000, 60_000])}
         self.rule["span_percent"] = chance.choice([None, None, 0, 30, 50, 100])
+        self.streams = (*STREAMS, *chance.choice([(), ("tagged", "paired")]))
+        self.how, self.bounds = chance.choice(HOWS), sorted(chance.choices([-40, -10, 0, 0, 5, 30], k=2))
         self.settings = check_settings(self._settings())
         self.rules = plan.time_rules(self.settings)
         self.devices = [traffic.Device(f"d{n}", chance) for n in range(chance.randint(1, 5))]
@@ -61,7 +65,13 @@ class Simulation:
     def _settings(self):
         chance, rule = self.chance, self.rule
         hangouts = {"density": "STB_GH7_1MIN", "min_events": rule["min_events"], "dwell": f"{rule['dwell_ms']}ms"}
+        join = {"how": self.how, "lower": f"{self.bounds[0]}s", "upper": f"{self.bounds[1]}s"}
         return {
+            "joins": {
+                "tagged": join | {"right": "notes", "on": ["tag"]},
+                "paired": join | {"left": {"tag": "t"}, "right": {"ax": 1}},
+            },
+            "inputs": {"notes": {"lateness": chance.choice(["0s", "1m", "1h"])}},
             "lateness": chance.choice(["0s", "20s", "90s", "5m", "30d"]),
             "memory": chance.choice(["1KB", "8KB", "1GB"]),
             "clock": {"tolerance": chance.choice(["0s", "30s"]), "max_future": chance.choice(["1m", "1d"])},
@@ -83,11 +93,12 @@ class Simulation:
 
     async def _run_until_crash(self):
         chance = self.chance
-        outputs = [files.RolledFiles(self.folder / "updates", name, True) for name in (*STREAMS, "latest", "rejected")]
-        outputs += [files.RolledFiles(self.folder / "final", name, False) for name in STREAMS]
-        made = plan.make_plan(self.settings, (output.channel for output in outputs), provisional=True)
-        self.fields = FieldMap(self.settings, made.kept)
-        setup = Setup(made, plan.shape(self.settings, made), self.rules, self.shards, True, lambda: self.now)
+        outputs = [
+            files.RolledFiles(self.folder / "updates", name, True) for name in (*self.streams, "latest", "rejected")
+        ]
+        outputs += [files.RolledFiles(self.folder / "final", name, False) for name in self.streams]
+        setup = plan.make_setup(self.settings, (own.channel for own in outputs), provisional=True, now=lambda: self.now)
+        setup, self.fields = replace(setup, shards=self.shards), FieldMaps(self.settings, setup.plan)
         self.disk.fuse = chance.choice([None, chance.randrange(40), chance.randrange(400)])
         with claim(self.folder / "state") as folder:
             async with running(setup, folder, outputs) as engine:
@@ -119,7 +130,9 @@ class Simulation:
         for device in self.devices:
             device.live(before, self.now)
         roll = chance.random()
-        if roll < 0.6:
+        if roll < 0.15 and "tagged" in self.streams:
+            await self._upload_side(engine)
+        elif roll < 0.6:
             await self._upload(engine)
         elif roll < 0.75:
             await self._tick(engine)
@@ -144,9 +157,16 @@ class Simulation:
         records = [record for device in senders for record in device.upload(self.now)]
         partition = chance.choice(self.partitions)
         backlog = chance.choice([Backlog.NONE] * 6 + [Backlog.ORDERED] * 2 + [Backlog.UNORDERED])
-        batch = batch_of(records, self.fields, self.now)
+        batch = batch_of(records, self.fields[None], self.now)
         self.history.append((engine.router.progress.entry + 1, "take", partition, records, backlog, self.now))
         await engine.submit(Parcel(partition, batch, backlog), sweep=chance.random() < 0.2)
+        self.acknowledged = engine.router.progress.entry
+
+    async def _upload_side(self, engine):
+        records = traffic.side_rows(self.chance, self.now)
+        batch = batch_of(records, self.fields["notes"], self.now)
+        self.history.append((engine.router.progress.entry + 1, "take_side", records, self.now))
+        await engine.submit(Parcel("notes", batch, Backlog.NONE, side="notes"))
         self.acknowledged = engine.router.progress.entry
 
     async def _tick(self, engine):
@@ -155,7 +175,7 @@ class Simulation:
         self.history[-1] = (engine.router.progress.entry, *self.history[-1][1:])
 
     def _oracle(self):
-        oracle = Oracle(self.rules)
+        oracle = Oracle(self.rules, SideOracle(self.settings.inputs["notes"].lateness, self.rules.max_hold))
         for _, method, *arguments in self.history:
             getattr(oracle, method)(*arguments)
         return oracle
@@ -167,30 +187,53 @@ class Simulation:
         counted = {verdict.name.lower(): tally.records(verdict) for verdict in Verdict if verdict > Verdict.WRAPPER}
         assert +Counter(counted) == Counter(oracle.verdicts)
         for stream, mark in engine.publisher.horizons().items():
-            assert mark.time == max(self._horizon(stream, oracle.global_horizon()), -(2**61))
+            assert mark.time == max(self._horizon(oracle, stream, None), -(2**61))
         self._check_outputs(oracle, finished=False)
 
-    def _horizon(self, stream, horizon):
+    def _horizon(self, oracle, stream, entity):
+        """With no entity, the global one."""
+        horizon = oracle.horizon(entity) if entity else oracle.global_horizon()
+        lower, upper = (bound * SECOND for bound in self.bounds)
+        if stream == "paired":
+            return horizon - max(upper, -lower, 0)
+        if stream == "tagged":
+            unmatched = not entity and self.how in ("right", "outer")
+            return min(horizon, oracle.side.horizon(oracle.clock) - upper) + min(lower, 0) * unmatched
         if stream != "hangouts" or math.isinf(horizon):
             return horizon
         return horizon // BOX * BOX - BOX * (self.rule["span_percent"] is not None)
 
     def _check_outputs(self, oracle, finished):
-        tables = {name: Table(name, read_rows(self.folder / "updates" / name)) for name in (*STREAMS, "latest")}
+        tables = {name: Table(name, read_rows(self.folder / "updates" / name)) for name in (*self.streams, "latest")}
         for entity in [device.name for device in self.devices]:
             rows = {name: [row for row in tables[name].rows.values() if row["entity"] == entity] for name in tables}
             self._check_entity(oracle, entity, rows)
-        for name in STREAMS:
-            horizons = {entity: math.inf if finished else oracle.horizon(entity) for entity in list(oracle.devices)}
-            due = {
-                key: row
-                for key, row in tables[name].rows.items()
-                if micros(row["time"]) < self._horizon(name, horizons[row["entity"]])
-            }
+        if "tagged" in tables:
+            self._check_joins(oracle, tables)
+        for name in self.streams:
+            horizons = {e: math.inf if finished else self._horizon(oracle, name, e) for e in (None, *oracle.devices)}
+            due = {key: row for key, row in tables[name].rows.items() if micros(row["time"]) < horizons[row["entity"]]}
             assert by_key(name, read_rows(self.folder / "final" / name)) == due
             assert all(key in due for key, row in tables[name].rows.items() if tables[name].is_final(row))
         rejected = [(row["id"], row["reason"]) for row in read_rows(self.folder / "updates" / "rejected")]
         assert rejected == [item for item in enumerate(oracle.verdicts) if item[1] not in ("accepted", "duplicate")]
+
+    def _check_joins(self, oracle, tables):
+        def label(event):
+            return repr([event["entity"], event.get("seq", 0), event.get("lat"), event.get("lon")])
+
+        # Of events that correction has made equal, the one with the earliest reported time counts.
+        events = sorted((e for d in oracle.devices.values() for e in d.events), key=lambda e: -e["identity"][0])
+        events = {(e["entity"], e["time"], *e["identity"][1:]): e for e in events}.values()
+        bounds = [bound * SECOND for bound in self.bounds]
+        left = [(e.get("tag"), e["time"], label(e)) for e in events]
+        right = [(tag, time, note) for (tag, time), note in oracle.side.rows.items()]
+        got = joined(tables["tagged"].rows.values(), label, lambda record: record["note"])
+        assert got == sql_join(self.how, left, right, *bounds)
+        left = [(e["entity"], e["time"], label(e)) for e in events if e.get("tag") == "t"]
+        right = [(e["entity"], e["time"], e.get("seq", 0)) for e in events if e.get("ax") == 1]
+        got = joined(tables["paired"].rows.values(), label, lambda event: event["seq"])
+        assert got == sql_join(self.how, left, right, *bounds)
 
     def _check_entity(self, oracle, entity, rows):
         events = [(micros(row["time"]), micros(row["device_time"]), row["clock"]) for row in rows["events"]]

@@ -3,13 +3,13 @@
 from contextlib import asynccontextmanager
 
 from checkpoints.folder import claim
-from processor import plan
 from processor.configure import check_settings
 from processor.decode.decoder import Decoder
-from processor.decode.fields import FieldMap
+from processor.decode.fields import FieldMaps
 from processor.decode.json_scan import JsonScanner
 from processor.decode.spellings import TimeReader
-from processor.engine import Setup, running
+from processor.engine import running
+from processor.plan import make_setup
 from processor.sinks.files import RolledFiles
 from routing.clock import Backlog
 from routing.kernel import ints
@@ -37,21 +37,22 @@ class Story:
 
     @asynccontextmanager
     async def running(self, **settings):
-        settings = check_settings({"lateness": "60s", "streams": ["events", "points", "hangouts"]} | settings)
+        settings = check_settings(
+            {"lateness": "60s", "shards": 2, "streams": ["events", "points", "hangouts"]} | settings
+        )
         outputs = [
             RolledFiles(self.folder / emit, stream, emit == "updates")
             for emit in ("updates", "final")
             for stream in settings.streams
         ]
-        made = plan.make_plan(settings, (output.channel for output in outputs), provisional=True)
-        setup = Setup(made, plan.shape(settings, made), plan.time_rules(settings), 2, True, self._now)
-        self._fields = FieldMap(settings, made.kept)
+        setup = make_setup(settings, (output.channel for output in outputs), provisional=True, now=self._now)
+        self._fields = FieldMaps(settings, setup.plan)
         with claim(self.folder / "state") as folder:
             async with running(setup, folder, outputs) as self.engine:
                 yield self
 
-    async def send(self, *records, partition="p", backlog=Backlog.NONE):
-        parcel = Parcel(partition, batch_of(records, self._fields, self._now()), backlog)
+    async def send(self, *records, partition="p", backlog=Backlog.NONE, side=None):
+        parcel = Parcel(side or partition, batch_of(records, self._fields[side], self._now()), backlog, side=side)
         verdicts = await (await self.engine.submit(parcel, sweep=True))
         return [Verdict(verdict).name.lower() for verdict in verdicts if verdict != Verdict.WRAPPER]
 

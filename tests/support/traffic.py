@@ -2,6 +2,17 @@
 
 from routing.times import DAY, HOUR, MINUTE, SECOND
 
+TAGS = ("t", "tt", "t" * 11)
+
+
+def side_rows(chance, now):
+    """A few rows near the present or in the future, often with the key and time of an earlier one."""
+    times = (
+        now // (10 * SECOND) * 10 * SECOND + chance.randint(-9, 5) * 10 * SECOND for _ in range(chance.randrange(5))
+    )
+    rows = [{"tag": chance.choice((*TAGS, "unused")), "time": time, "note": chance.random()} for time in times]
+    return rows + [{"horizon": now - chance.choice([0, MINUTE])}] * (chance.random() < 0.1)
+
 
 class Device:
     def __init__(self, name, chance):
@@ -23,7 +34,7 @@ class Device:
             event = {"entity": self.name, "time": chance.randint(start, stop) // grain * grain + self._skew}
             event |= {"lat": self._lat, "lon": self._lon} if chance.random() < 0.9 else {"ax": chance.randrange(3)}
             if "lat" in event and chance.random() < 0.5:
-                event |= {"speed": chance.choice([0.0, 2.5, 14.0]), "tag": "t" * chance.randrange(1, 12)}
+                event |= {"speed": chance.choice([0.0, 2.5, 14.0]), "tag": chance.choice(TAGS)}
             if chance.random() < 0.1:
                 event["seq"] = chance.randrange(3)
             if chance.random() < 0.02:

@@ -1,0 +1,65 @@
+"""`eta`: each fix's time of arrival, from its route's speed and the maintenance lately begun on it."""
+
+import numpy as np
+
+from actors import events
+from actors.operators.base import Input, Lookup, Operator, Work
+from actors.operators.distance import distances
+from routing.kernel import Floats, Ints, kernel
+from routing.runs import Runs
+from routing.schema import Column, Kind, Schema
+from routing.sides import SideInput
+from routing.text import NULL
+from routing.times import FIRST_TIME, LAST_TIME, SECOND
+
+ROUTES = SideInput("routes", ("route_id",), ("speed_kmh",))
+MAINTENANCE = SideInput("maintenance", ("route_id",), ("delay_minutes",))
+
+
+@kernel
+def _sums(values: Floats, starts: Ints, stops: Ints, out: Floats) -> None:
+    for run in range(len(starts)):
+        out[run] = 0.0
+        for row in range(starts[run], stops[run]):
+            out[run] += 0.0 if np.isnan(values[row]) else values[row]
+
+
+def _total(matches: Runs, name: str) -> Floats:
+    out = np.empty(len(matches))
+    _sums(matches.column(name), matches.starts, matches.stops, out)
+    return out
+
+
+class Eta(Operator):
+    name = "eta"
+    inputs = (Input("events", needs="dest_lat"),)
+    schema = Schema(
+        (
+            *events.ORDER,
+            Column("route_id", Kind.TEXT),
+            Column("distance_m", Kind.METRES),
+            Column("delay_s", Kind.NUMBER),
+            Column("eta", Kind.TIME),
+        ),
+        key=len(events.ORDER),
+    )
+
+    def __init__(self, window: int, geodesic: bool) -> None:
+        self.fields = {"route_id": Kind.TEXT, "dest_lat": Kind.NUMBER, "dest_lon": Kind.NUMBER}
+        self.lookups = Lookup(ROUTES.name, ROUTES.key, None), Lookup(MAINTENANCE.name, MAINTENANCE.key, -window)
+        self._geodesic = geodesic
+
+    def fold(self, work: Work) -> tuple[Runs, Runs]:
+        fixes = work.inputs[0].copy()
+        bound = (np.abs(fixes.column("dest_lat")) <= 90) & (np.abs(fixes.column("dest_lon")) <= 180)
+        fixes = events.chosen(fixes, bound & (fixes.rows[:, events.LAT] != NULL))
+        lat, lon, dest_lat, dest_lon = map(fixes.column, ("lat", "lon", "dest_lat", "dest_lon"))
+        metres = distances(lat, lon, dest_lat, dest_lon, self._geodesic)
+        speed = _total(work.match(self.lookups[0], fixes), "speed_kmh") / 3.6
+        delay = _total(work.match(self.lookups[1], fixes), "delay_minutes") * 60
+        with np.errstate(all="ignore"):
+            wait = np.round((metres / speed + delay) * SECOND)
+            times = fixes.column("time")
+            known = (speed > 0) & (times + wait >= FIRST_TIME) & (times + wait <= LAST_TIME)
+            eta = np.where(known, times + wait.astype(np.int64), NULL)
+        return Runs.from_columns(self.schema, fixes, distance_m=metres, delay_s=delay, eta=eta), work.state

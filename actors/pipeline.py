@@ -1,0 +1,180 @@
+"""A shard's streams, each after those that it reads: how a change flows down them, and how a horizon does."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+
+import numpy as np
+
+from actors import events
+from actors.changes import LATEST_OF, MARK, Change, Op, Plan
+from actors.cursor import Cursor, bounded, slices
+from actors.entities import Register
+from actors.log import Log
+from actors.sides import SideTable, Update
+from actors.stage import Stage
+from actors.tables import Tables
+from routing.entry import Progress
+from routing.kernel import Ints, ints
+from routing.runs import Runs, side_by_side
+from routing.sides import SideHorizon
+from routing.times import FIRST_TIME, LAST_TIME, NEVER
+
+#: For each stream, its horizon for each of some entities.
+Horizons = dict[str, Ints]
+
+
+@dataclass
+class _Stream:
+    log: Log
+    #: The first row that is not final, and the first that has not expired.
+    open: Cursor
+    kept: Cursor
+    #: The last mark that each entity was given.
+    marked: Register | None
+    readers: list[Stage] = field(default_factory=list)
+
+
+class Pipeline:
+    def __init__(self, plan: Plan, tables: Tables, sides: Mapping[str, SideTable]) -> None:
+        self._plan, self._entities = plan, tables.entities
+        self._streams: dict[str, _Stream] = {}
+        self.events = self._add("events", tables.new_log("events", events.event_schema(plan.kept)))
+        self._stages: list[Stage] = []
+        for operator in plan.operators:
+            sources = [self._streams[own.stream] for own in operator.inputs]
+            stage = Stage(operator, [source.log for source in sources], sides, tables, plan.provisional)
+            for name in dict.fromkeys(own.stream for own in operator.inputs):
+                self._streams[name].readers.append(stage)
+            self._stages.append(stage)
+            self._add(operator.name, stage.output)
+        #: The first event that the entity's horizon has not passed.
+        self._unpassed = Cursor("events.unpassed", [self.events], self._entities)
+        #: Nothing of an entity can be settled before its horizon passes this time.
+        self._pending = Cursor("pending", [], self._entities)
+        self._cursors = [cursor for own in self._streams.values() for cursor in (own.open, own.kept)]
+        self._cursors += [self._unpassed, *(cursor for stage in self._stages for cursor in stage.cursors)]
+        self._latest_of = [self._streams[name].log for name in LATEST_OF if name in self._streams]
+
+    def accept(self, entities: Ints, new: Runs, rev: int) -> Iterator[Change]:
+        """Follows events that have been added to the log."""
+        first = new.first(NEVER)
+        self._unpassed.rewind(entities, first)
+        self._pending.rewind(entities, first)
+        self._notice("events", entities, new)
+        yield self._change("events", Op.UPSERT, entities, new)
+        yield from self._revise(entities, rev)
+
+    def accept_side(self, side: str, update: Update, rev: int) -> Iterator[Change]:
+        for stage in self._stages:
+            stage.notice_side(side, update)
+        yield from self._revise(self._entities.all(), rev)
+
+    def due(self, horizons: Ints) -> Ints:
+        """The entities that `settle` might do something for, given the horizons of all."""
+        return np.flatnonzero(self._pending.time[: len(horizons)] < horizons)
+
+    def settle(self, entities: Ints, horizons: Ints, progress: Progress, announce: bool) -> Iterator[Change]:
+        """Hands over the rows that are now final, and drops all that is no longer needed.
+
+        An entity gets a mark of its own if some of its rows have become final, or if it is to `announce` one.
+        """
+        unpassed = self._unpassed.time[entities]
+        for part, _, high in slices([self.events], entities, np.minimum(unpassed, horizons), horizons, split=True):
+            yield from self._settle(entities[part], high, progress, announce)
+
+    def horizons(self, entities: Ints | None, horizons: Ints, sides: Mapping[str, SideHorizon]) -> Horizons:
+        """Of entities that are settled, or of ones not yet seen."""
+        found = {"events": horizons}
+        for stage in self._stages:
+            found[stage.operator.name] = stage.horizon(entities, _limits(stage, found, sides))
+        return found
+
+    def open_rows(self, horizons: Horizons) -> Iterator[Change]:
+        entities = self._entities.all()
+        for name in (name for name in horizons if name in self._plan.updates):
+            log = self._streams[name].log
+            for part, low, high in slices([log], entities, horizons[name], ints(len(entities), NEVER), split=True):
+                yield self._change(name, Op.UPSERT, entities[part], log.read(entities[part], low, high))
+
+    def all_latest(self, op: Op) -> Iterator[Change]:
+        for part in bounded(ints(self._entities.count, 1)):
+            yield self._latest(op, np.arange(part.start, part.stop))
+
+    def _add(self, name: str, log: Log) -> Log:
+        cursors = Cursor(f"{name}.open", [log], self._entities), Cursor(f"{name}.kept", [log], self._entities)
+        marked = self._entities.register(FIRST_TIME, f"{name}.marked") if self._plan.provisional else None
+        self._streams[name] = _Stream(log, *cursors, marked)
+        return log
+
+    def _notice(self, name: str, entities: Ints, rows: Runs) -> None:
+        stream, first = self._streams[name], rows.first(NEVER)
+        stream.open.rewind(entities, first)
+        stream.kept.rewind(entities, first)
+        for stage in stream.readers:
+            stage.notice(name, entities, rows)
+
+    def _revise(self, entities: Ints, rev: int) -> Iterator[Change]:
+        newer = []
+        for stage in self._stages if self._plan.provisional else ():
+            name = stage.operator.name
+            for some, gone, changed in stage.revise(entities, rev):
+                for op, rows in ((Op.RETRACT, gone), (Op.UPSERT, changed)):
+                    if rows.total:
+                        self._notice(name, some, rows)
+                        yield self._change(name, op, some, rows)
+                if name in LATEST_OF:
+                    newer.append(some[changed.last(NEVER) + 1 == stage.output.end[some]])
+        if newer and "latest" in self._plan.updates:
+            yield self._latest(Op.UPSERT, np.unique(np.concatenate(newer)) if len(newer) > 1 else newer[0])
+
+    def _settle(self, entities: Ints, passed: Ints, progress: Progress, announce: bool) -> Iterator[Change]:
+        horizons, needed = {"events": passed}, {"events": np.minimum(passed, progress.floors.undeclared)}
+        holds, sides = [], progress.sides
+        for stage in self._stages:
+            name, limits = stage.operator.name, _limits(stage, horizons, sides)
+            for some, rows in stage.settle(entities, limits):
+                self._notice(name, some, rows)
+            horizons[name] = needed[name] = stage.horizon(entities, limits)
+            holds.append(stage.holds(entities, limits))
+            for own in stage.operator.inputs:
+                needed[own.stream] = np.minimum(needed[own.stream], limits)
+        for name, stream in self._streams.items():
+            closed = np.full(len(entities), announce)
+            for some, low, high in stream.open.walk(entities, horizons[name]):
+                rows = stream.log.read(some, low, high)
+                closed[entities.searchsorted(some)] |= rows.sizes > 0
+                yield self._change(name, Op.FINAL, some, rows)
+            if stream.marked:
+                yield self._marks(name, stream.marked, entities[closed], horizons[name][closed])
+            some, before = stream.kept.due(entities, needed[name])
+            if len(some):
+                stream.kept.advance(some, before)
+                stream.log.expire(some, np.minimum(before, stream.log.end[some] - (name in LATEST_OF)))
+        self._unpassed.advance(entities, passed)
+        self._pending.time[entities] = reduce(
+            np.minimum, [*(cursor.time[entities] for cursor in self._cursors), *holds]
+        )
+
+    def _marks(self, name: str, marked: Register, entities: Ints, horizons: Ints) -> Change:
+        moved = (horizons > marked[entities]) & (horizons <= LAST_TIME)
+        entities, horizons = entities[moved], horizons[moved]
+        marked[entities] = horizons
+        return self._change(name, Op.HORIZON, entities, Runs.single(MARK, horizons.reshape(-1, 1)))
+
+    def _latest(self, op: Op, entities: Ints) -> Change:
+        parts = [log.last_before(entities, ints(len(entities), NEVER)) for log in self._latest_of]
+        return self._change("latest", op, entities, side_by_side(self._plan.schemas["latest"], parts))
+
+    def _change(self, stream: str, op: Op, entities: Ints, runs: Runs) -> Change:
+        if runs.schema is self.events.schema and stream in self._plan.wanted(op):
+            runs = events.for_output(runs)
+        return Change(stream, op, runs, self._entities.names[entities], self._entities.text)
+
+
+def _limits(stage: Stage, horizons: Horizons, sides: Mapping[str, SideHorizon]) -> Ints:
+    """The time before which none of a stage's input can change."""
+    limits = reduce(np.minimum, (horizons[own.stream] for own in stage.operator.inputs))
+    for lookup in stage.operator.lookups:
+        limits = np.minimum(limits, sides[lookup.side].before(lookup.upper))
+    return limits

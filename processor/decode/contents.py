@@ -1,0 +1,44 @@
+"""All that a record came with."""
+
+import csv
+import functools
+from typing import Any
+
+import orjson
+
+from routing.records import Batch
+
+
+class Contents:
+    """A record as an object that can be fed again, or else as the text that it came as."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._upload = functools.cache(self._read_upload)
+
+    def of(self, row: int) -> Any:
+        if (origin := self._batch.origin).content:
+            return origin.content(row)
+        start, stop, upload = self._batch.spans[row].tolist()
+        raw = self._batch.text[start:stop].tobytes()
+        try:
+            if origin.separator:
+                (cells,) = csv.reader([raw.decode()], delimiter=origin.separator, skipinitialspace=True, strict=True)
+                named = dict(zip(origin.header, cells, strict=True))
+                if len(named) == len(cells):
+                    return named
+            elif isinstance(record := orjson.loads(raw), dict):
+                shared = {} if upload < 0 else self._upload(upload)
+                # The text itself is kept where it can be, since parsing rounds very long numbers.
+                one_line = b"\n" not in raw and b"\r" not in raw
+                return orjson.Fragment(raw) if one_line and not shared else shared | record
+        except (ValueError, csv.Error):
+            pass
+        return raw.decode(errors="backslashreplace")
+
+    def _read_upload(self, row: int) -> dict[str, Any]:
+        start, stop, _ = self._batch.spans[row]
+        members = self._batch.text[start:stop].tobytes()
+        events = self._batch.spans[self._batch.spans[:, 2] == row]
+        members = members[: events[0, 0] - start] + members[events[-1, 1] - start :]
+        return {name: value for name, value in orjson.loads(members).items() if name not in ("events", "horizon")}

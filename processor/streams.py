@@ -1,0 +1,98 @@
+"""The operators that the settings ask for: the built-in ones, joins, and the user's own."""
+
+import copy
+import pkgutil
+import sys
+from collections.abc import Iterable
+from graphlib import CycleError, TopologicalSorter
+
+from actors.operators.base import Lookup, Operator
+from actors.operators.density import parse_density
+from actors.operators.eta import Eta
+from actors.operators.hangouts import Hangouts
+from actors.operators.joins import EventJoin, SideJoin
+from actors.operators.points import Points
+from processor.settings import JoinSettings, OperatorSettings, Settings
+from routing.errors import SettingsError
+from routing.schema import Column
+
+BUILT_IN = ("events", "points", "latest", "hangouts", "eta", "rejected")
+#: Members that any written row may have.
+ROW_WORDS = frozenset({"entity", "op", "rev", "stream", "final"})
+
+
+def chosen_streams(settings: Settings, *, eta: bool = True) -> tuple[str, ...]:
+    """`streams`, or else all that apply. `eta` is whether routes can come."""
+    default = ("points", "latest", "hangouts", *["eta"] * eta, *settings.joins, *settings.operators, "rejected")
+    streams = tuple(dict.fromkeys(default if settings.streams is None else settings.streams))
+    for name in (*streams, *(name for sink in settings.sinks for name in sink.streams or ())):
+        _check_known(name, settings, "The settings name")
+    return streams
+
+
+def box_columns(settings: Settings) -> dict[str, str]:
+    return {settings.points.box_prefix + name + settings.points.box_suffix: name for name in settings.points.boxes}
+
+
+def operators_for(settings: Settings, streams: Iterable[str], shown: tuple[Column, ...]) -> tuple[Operator, ...]:
+    """Those that write the streams, each after those that it reads. `shown` are the kept fields."""
+    own = [*settings.joins, *settings.operators]
+    for name in own:
+        if name in (*BUILT_IN, "fixes", "inbox", "entities") or own.count(name) > 1:
+            raise SettingsError(f"A join or an operator cannot be named {name!r}: the name is taken.")
+    made, wanted = dict[str, Operator](), ["points" if name == "latest" else name for name in streams]
+    while wanted:
+        if (name := wanted.pop()) in made or name in ("events", "rejected"):
+            continue
+        made[name] = operator = _operator(name, settings, shown)
+        operator.name = name
+        operator.prepare()
+        for source in operator.inputs:
+            _check_known(source.stream, settings, f"The operator {name!r} reads", unreadable=("latest", "rejected"))
+            wanted.append(source.stream)
+    try:
+        order = TopologicalSorter({name: [own.stream for own in made[name].inputs] for name in sorted(made)})
+        return tuple(made[name] for name in order.static_order() if name in made)
+    except CycleError as error:
+        raise SettingsError(f"These operators read each other: {', '.join(error.args[1][1:])}.") from None
+
+
+def _check_known(name: str, settings: Settings, who: str, unreadable: tuple[str, ...] = ()) -> None:
+    known = [stream for stream in (*BUILT_IN, *settings.joins, *settings.operators) if stream not in unreadable]
+    if name not in known:
+        raise SettingsError(f"{who} the stream {name!r}, which is not one of: {', '.join(known)}.")
+
+
+def _operator(name: str, settings: Settings, shown: tuple[Column, ...]) -> Operator:
+    points, rule, geodesic = settings.points, settings.hangouts, settings.points.distance == "geodesic"
+    match name:
+        case "points":
+            boxes = {column: parse_density(density) for column, density in box_columns(settings).items()}
+            return Points(shown, geodesic, points.jam_speed, boxes, points.lag)
+        case "hangouts":
+            return Hangouts(parse_density(rule.density), rule.min_events, rule.dwell, rule.span, rule.span_percent)
+        case "eta":
+            return Eta(settings.eta.window, geodesic)
+    return _join(settings.joins[name], shown) if name in settings.joins else _load(name, settings.operators[name])
+
+
+def _join(join: JoinSettings, shown: tuple[Column, ...]) -> Operator:
+    if isinstance(join.right, str):
+        return SideJoin(Lookup(join.right, join.on, join.lower, join.upper), join.left, join.how, shown)
+    on = tuple(name for name in join.on if name != "entity")
+    return EventJoin(join.left, join.right, Lookup("", on, join.lower, join.upper), join.how, shown)
+
+
+def _load(name: str, own: OperatorSettings) -> Operator:
+    """A module is looked for in the working folder too. An embedding program may give the operator itself."""
+    if isinstance(own.use, Operator):
+        return copy.copy(own.use)
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        operator = (pkgutil.resolve_name(own.use) if isinstance(own.use, str) else own.use)(**own.model_extra or {})
+    except Exception as error:
+        raise SettingsError(f"operators.{name}: {own.use} cannot be loaded: {error!r}.") from error
+    if not isinstance(operator, Operator):
+        raise SettingsError(f"operators.{name}: {own.use} is not a tarry.Fold or a tarry.Operator.")
+    return operator
