@@ -30,6 +30,8 @@ from routing.times import BEGINNING, FIRST_TIME, NEVER, SECOND
 _DISTRUST = SECOND
 _IDENTITY = 4  # The words from `time` on that identify a record: time, seq, lat and lon.
 _FREE = -1
+#: The oldest and the newest declaration that wait, each as its time and how far input must be read through.
+_NONE_WAITING = (BEGINNING, NEVER, BEGINNING, NEVER)
 
 
 @dataclass
@@ -133,6 +135,7 @@ def _judge(
     stops: Ints,
     devices: Rows,
     declared: Ints,
+    waiting: Rows,
     rules: Ints,
     out: Rows,
     out_starts: Ints,
@@ -144,7 +147,7 @@ def _judge(
 ) -> None:
     """Each output run begins with the suspects from the log, and is extended with the accepted events."""
     lateness, max_hold, tolerance, max_future = rules[0], rules[1], rules[2], rules[3]
-    least_floor, least_declared_floor, now = rules[4], rules[5], rules[6]
+    least_floor, least_declared_floor, now, ticket = rules[4], rules[5], rules[6], rules[7]
     for run in range(len(entities)):
         entity, listed, stop, mask = entities[run], out_starts[run], out_stops[run], 0
         device = devices[entity]
@@ -209,8 +212,11 @@ def _judge(
 
             if promise != NULL and verdict != Verdict.FUTURE.value:
                 # The two offsets differ only if the upload's events were not accepted, as in a retry.
-                declared[entity] = max(horizon, min(promise + min(offset, device[OFFSET]), bound))
-                device[PROMISED] = promise
+                promised = min(promise + min(offset, device[OFFSET]), bound)
+                declared[entity], device[PROMISED] = horizon if ticket else max(horizon, promised), promise
+                if ticket:
+                    place = 0 if waiting[entity, 1] >= ticket else 2
+                    waiting[entity, place], waiting[entity, place + 1] = max(waiting[entity, place], promised), ticket
             verdicts[row] = verdict
             counts[verdict] += 1
         out_stops[run] = stop
@@ -228,6 +234,18 @@ class Admission:
         self._devices = entities.register(NEW_DEVICE, saved_as="device")
         #: Null until the entity first declares a horizon.
         self.declared = entities.register(NULL, saved_as="declared")
+        self._waiting, self._entities = entities.register(_NONE_WAITING, saved_as="waiting"), entities
+
+    def release(self, read_through: int) -> Ints:
+        """Lets the declarations that have waited long enough take effect. Returns their entities."""
+        due = some = np.flatnonzero(self._waiting[: self._entities.count][:, 1] <= read_through)
+        while len(some):
+            waiting = self._waiting.values
+            self.declared[some] = np.maximum(self.declared[some], waiting[some, 0])
+            waiting[some, :2], waiting[some, 2:] = waiting[some, 2:], _NONE_WAITING[2:]
+            some = some[waiting[some, 1] <= read_through]
+        self._entities.dirty[due] = 1
+        return due
 
     def horizons(self, entities: Ints, floors: Floors) -> Ints:
         out = np.empty(len(entities), np.int64)
@@ -246,8 +264,12 @@ class Admission:
         floors: Floors,
         now: int,
         findings: Findings,
+        ticket: int = 0,
     ) -> Iterator[tuple[Ints, Runs]]:
-        """Yields entities with their accepted events, unsorted. `floors` are those before the records."""
+        """Yields entities with their accepted events, unsorted. `floors` are those before the records.
+
+        With a `ticket`, a declared horizon holds its entity's at once, and advances it only on `release`.
+        """
         low, high = blank_rows(2, len(grouped.entities))
         _suspects(records, *grouped, self._devices.values, self.remembered_from(grouped.entities, floors), low, high)
         for part, _, _ in slices([self._log], grouped.entities, low, high, split=False):
@@ -259,7 +281,8 @@ class Admission:
             starts = out.starts + known.sizes
             stops, table = starts.copy(), np.empty(4 * sizes.max() + 4, np.int64)
             _judge(
-                *(records, *some, self._devices.values, self.declared.values, np.array([*rules, *floors, now])),
+                *(records, *some, self._devices.values, self.declared.values, self._waiting.values),
+                np.array([*rules, *floors, now, ticket]),
                 *(out.rows, out.starts, stops, table, findings.verdicts, findings.counts, findings.histograms),
             )
             accepted = stops > starts

@@ -72,14 +72,17 @@ class Shard:
             yield from self._empty_inbox(grouped.entities, entry, findings)
             self.tables.make_room()
         entities, declared = grouped.entities, admission.declared[grouped.entities]
+        ticket = entry.waits * entry.after.arrivals
         for some, accepted in admission.judge(
-            batch.records, batch.text, grouped, entry.rules, entry.floors_before, entry.now, findings
+            batch.records, batch.text, grouped, entry.rules, entry.floors_before, entry.now, findings, ticket
         ):
             yield from self._admit(some, accepted, entry.number)
-        moved = entities[admission.declared[entities] != declared]
-        if len(moved):
-            horizons = admission.horizons(moved, entry.after.floors)
-            yield from self._settle(moved, horizons, entry.after, announce=True)
+        yield from self._announce(entities[admission.declared[entities] != declared], entry.after)
+
+    def _announce(self, entities: Ints, progress: Progress) -> Iterator[Change]:
+        """Follows a change to declared horizons."""
+        if len(entities):
+            yield from self._settle(entities, self._admission.horizons(entities, progress.floors), progress, True)
 
     def _take_side(self, name: str, entry: Entry, findings: Findings, side_rows: list[SideRow]) -> Iterator[Change]:
         """Every shard does the same, and the first speaks for all."""
@@ -116,6 +119,7 @@ class Shard:
         return self._pipeline.settle(entities, horizons, progress, announce)
 
     def _sweep(self, progress: Progress) -> Generator[Change, None, dict[str, Watermark]]:
+        yield from self._announce(self._admission.release(progress.read_through), progress)
         horizons = self._admission.horizons(self._entities.all(), progress.floors)
         due = self._pipeline.due(horizons)
         yield from self._settle(due, horizons[due], progress)

@@ -10,8 +10,9 @@ from pathlib import Path
 from checkpoints import disk
 from checkpoints.journal import Journal
 from checkpoints.manifest import Manifest, read_manifest, write_manifest
-from checkpoints.segments import SegmentStore
+from checkpoints.segments import Segment, SegmentStore
 from routing.errors import StateError
+from routing.times import NEVER
 
 #: So many bytes of the newest segments are checked on opening. The rest are checked on first use.
 _CHECKED_AT_ONCE = 1 << 30
@@ -49,6 +50,24 @@ class StateFolder:
         write_manifest(self._manifest, manifest)
         self.journal.drop_before(manifest.progress.entry + 1)
         self.store.delete(candidates - used)
+
+    def export(self) -> tuple[Manifest, bytes]:
+        """The last checkpoint, and its file's content."""
+        return read_manifest(self._manifest), self._manifest.read_bytes()
+
+    def adopt(self, content: bytes | None) -> list[Segment]:
+        """Takes what `export` gave elsewhere, or nothing, in place of all it has. Returns the segments to bring."""
+        self._manifest.unlink(missing_ok=True)
+        self.journal.drop_before(NEVER)
+        wanted: set[Segment] = set()
+        if content:
+            self._manifest.write_bytes(content)
+            wanted = (manifest := read_manifest(self._manifest)).segments()
+            self.journal.roll(manifest.progress.entry + 1)
+        missing = [segment for segment in wanted if not self.store.has(segment)]
+        self.store.delete(self.store.numbers() - {segment.number for segment in wanted.difference(missing)})
+        self.store.number_after(wanted)
+        return missing
 
     def clear(self) -> None:
         """Makes the folder new again. Only for state that has no journal, since a crash may stop it halfway."""

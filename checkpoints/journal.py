@@ -2,7 +2,7 @@
 
 A file is named by the number of its first entry, and is a series of frames:
 
-    header | length of the description | description (MessagePack) | records | spans | verdicts | text | header
+    header | the packed entry | header
 
 Each frame is synced before the next is begun, so only the last can be torn. The header is repeated so
 that damage is never mistaken for a torn tail: behind a tear there is no whole header.
@@ -12,19 +12,15 @@ import logging
 import os
 import struct
 from collections.abc import Iterator
-from dataclasses import astuple
 from io import FileIO
 from pathlib import Path
 
-import msgpack
-import numpy as np
-
 from checkpoints import disk
+from checkpoints.packing import pack, unpack
 from routing.clock import ClockState
 from routing.entry import Entry, Progress
 from routing.errors import StateError
 from routing.horizons import Floors, TimeRules
-from routing.records import Batch, Origin
 from routing.sides import SideHorizon
 
 _log = logging.getLogger("tarry")
@@ -52,37 +48,15 @@ def _has_header(data: bytes) -> bool:
 
 
 def _encode(entry: Entry) -> list[disk.Data]:
-    batch = entry.batch
-    description = msgpack.packb(
-        [
-            [entry.now, entry.rules, entry.floors_before, entry.sweep, entry.restate, entry.side],
-            astuple(entry.after),
-            [batch.records.shape, astuple(batch.origin), list(batch.faults.items())],
-        ],
-        unicode_errors="surrogateescape",
-    )
-    description += bytes(-len(description) % 8)
-    return [_WORD.pack(len(description)), description, batch.records, batch.spans, batch.verdicts, batch.text]
+    flags = entry.sweep, entry.restate, entry.side, entry.waits
+    return pack([entry.now, entry.rules, entry.floors_before, list(vars(entry.after).values()), *flags], entry.batch)
 
 
 def _decode(payload: bytearray) -> Entry:
-    arrays = _WORD.size + _WORD.unpack_from(payload)[0]
-    unpacker = msgpack.Unpacker(unicode_errors="surrogateescape", max_buffer_size=0)
-    unpacker.feed(payload[_WORD.size : arrays])
-    (now, rules, floors_before, *flags), after, ((count, width), origin, faults) = unpacker.unpack()
-    number, arrivals, clock, floors, positions, sides = after
-    sizes = np.cumsum([8 * count * width, 8 * count * 3, count])
-    records, spans, verdicts, text = np.split(np.frombuffer(payload, np.uint8, offset=arrays), sizes)
-    batch = Batch(
-        records.view(np.int64).reshape(count, width),
-        verdicts,
-        spans.view(np.int64).reshape(count, 3),
-        text,
-        Origin(*origin),
-        dict(faults),
-    )
+    (now, rules, floors_before, after, *flags), batch = unpack(payload)
+    number, arrivals, read_through, clock, floors, positions, sides = after
     horizons = {name: SideHorizon(*horizon) for name, horizon in sides.items()}
-    progress = Progress(number, arrivals, ClockState(*clock), Floors(*floors), positions, horizons)
+    progress = Progress(number, arrivals, read_through, ClockState(*clock), Floors(*floors), positions, horizons)
     return Entry(batch, now, TimeRules(*rules), Floors(*floors_before), progress, *flags)
 
 

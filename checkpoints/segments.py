@@ -94,6 +94,16 @@ class SegmentStore:
         if not intact:
             raise StateError(f"The checkpoint file {path} is damaged. Restore the state folder from a backup.")
 
+    def has(self, segment: Segment) -> bool:
+        try:
+            self.verify(segment)
+        except StateError:
+            return False
+        return True
+
+    def number_after(self, segments: set[Segment]) -> None:
+        self._numbers = itertools.count(max((segment.number for segment in segments), default=0) + 1)
+
     def sync(self, numbers: set[int]) -> None:
         for number in sorted(numbers & self._unsynced):
             disk.sync(self.path(number))

@@ -36,7 +36,7 @@ class _Teller(Output):
 
 
 def _status(daemon: Daemon) -> str:
-    publisher = daemon.engine.publisher
+    publisher = daemon.core.engines()[None].publisher
     tally, horizon = publisher.tally, rfc3339(publisher.horizons()["hangouts"].time)
     return (
         f"-- {tally.records(Verdict.ACCEPTED):,} fixes, {tally.records(Verdict.DUPLICATE):,} duplicates, "
@@ -47,7 +47,7 @@ def _status(daemon: Daemon) -> str:
 
 async def _upload(daemon: Daemon, vans: list[Van], moments: Sequence[float]) -> None:
     uploads: list[dict[str, Any]] = [upload for now in moments for van in vans if (upload := van.live(now))]
-    await daemon.uploads.take(orjson.dumps(uploads), backfill=False)
+    await daemon.uploads[None].take(orjson.dumps(uploads), backfill=False)
 
 
 async def show(settings: Settings, stop: asyncio.Event) -> None:

@@ -36,7 +36,7 @@ class Embedded:
         """Takes what `POST /v1/events` takes, as Python values, and returns its receipt once they are durable."""
         if input is not None and input not in self._daemon.inputs:
             raise SettingsError(unknown_input(input, self._daemon.inputs))
-        uploads = self._daemon.inputs[input] if input else self._daemon.uploads
+        uploads = self._daemon.uploads[input]
         body = records if isinstance(records, bytes) else orjson.dumps(records, option=orjson.OPT_SERIALIZE_NUMPY)
         while True:
             try:

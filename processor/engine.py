@@ -13,6 +13,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,7 +27,7 @@ from processor import upkeep
 from processor.plan import Setup
 from processor.publisher import Publisher, Step, deliver
 from processor.sinks.output import Output
-from processor.waiting import set_within
+from processor.waiting import ready, set_within, task_group
 from routing.entry import Entry
 from routing.errors import SettingsError
 from routing.horizons import Watermark
@@ -39,6 +40,8 @@ _log = logging.getLogger("tarry")
 _T = TypeVar("_T")
 #: A journal of this size brings the next checkpoint forward, which bounds the time to recover.
 _JOURNAL_BYTES = 256 << 20
+#: Each lane counts arrivals from a number of its own, so that they name records across a cluster.
+_LANE_SHIFT = 44
 
 
 class Engine:
@@ -49,7 +52,7 @@ class Engine:
     ) -> None:
         self.setup, self._folder, self._tasks, self._threads = setup, folder, tasks, threads
         self.router = Router(manifest.progress, setup.rules, setup.side_lateness)
-        self.publisher = Publisher(setup.plan, manifest, threads)
+        self.publisher = Publisher(setup, manifest, threads)
         self.actors: list[Actor] = []
         self.checkpoints, self.checkpoint_seconds, self.checkpointed_at = 0, 0.0, 0.0
         self._actor_tasks: list[asyncio.Task[None]] = []
@@ -61,6 +64,9 @@ class Engine:
     async def submit(self, parcel: Parcel, *, sweep: bool = False) -> asyncio.Future[Bytes]:
         """On return the records are durable. The future has their verdicts, once their rows are written."""
         async with self._turn:
+            if (parcel.readings or self.setup.lane is not None) and not len(parcel.batch) and not sweep:
+                self.router.note(parcel, self.setup.now())
+                return ready(parcel.batch.verdicts)
             return await self._append(self.router.take(parcel, self.setup.now(), sweep=sweep))
 
     async def tick(self) -> None:
@@ -80,15 +86,16 @@ class Engine:
     async def drain(self) -> None:
         await (await self.publisher.barrier())
 
-    async def checkpoint(self) -> None:
+    async def checkpoint(self) -> Manifest:
         async with self._checkpointing:
             started = time.monotonic()
             await upkeep.write_ahead(self.actors)
             async with self._turn:
                 commit = await self._cut()
-            await commit(len(self.actors))
+            manifest = await commit(len(self.actors))
             self.checkpoints += 1
             self.checkpoint_seconds, self.checkpointed_at = time.monotonic() - started, time.time()
+            return manifest
 
     async def keep_checkpointing(self, every: int, stop: asyncio.Event) -> None:
         """Returns when `stop` is set, but never in the middle of a checkpoint."""
@@ -190,12 +197,14 @@ class Engine:
         await self.drain()
         if repeated := progress.entry - manifest.progress.entry:
             _log.info("Recovered %d entries from the journal.", repeated)
+        if self.setup.lane is None:  # A lane's clock is a function of its journal topic, whatever has restarted.
+            progress = replace(progress, clock=progress.clock.restarted())
         self.router = Router(progress, self.setup.rules, self.setup.side_lateness)
         for output in outputs:
             await self.off_loop(output.recovered if output in known else functools.partial(output.open, None))
         self.publisher.outputs = outputs
         await self.off_loop(self._folder.journal.roll, progress.entry + 1)
-        if progress.arrivals and any(output.channel.updates and output not in known for output in outputs):
+        if progress.entry and any(output.channel.updates and output not in known for output in outputs):
             await self._append(self.router.restate(self.setup.now()))
         if self.setup.shards != len(self.actors) or manifest.outputs.keys() != {output.name for output in outputs}:
             await self.rescale(self.setup.shards)
@@ -216,18 +225,19 @@ class Engine:
 def _first_checkpoint(setup: Setup, folder: StateFolder) -> Manifest:
     streams = ["events", *(operator.name for operator in setup.plan.operators)]
     watermarks = [dict.fromkeys(streams, Watermark())] * setup.shards
-    manifest = Manifest(setup.shape, no_progress(), [{}] * setup.shards, watermarks, {}, {}, [], {})
+    progress = no_progress((setup.lane or 0) << _LANE_SHIFT)
+    manifest = Manifest(setup.shape, progress, [{}] * setup.shards, watermarks, {}, {}, [], {})
     folder.journal.roll(1)
     folder.commit(manifest, set())
     return manifest
 
 
-def _check_fit(folder: StateFolder, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+def check_fit(place: object, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
     for key in [key for key in stored if key in wanted and stored[key] != wanted[key]][:1]:
         was, now = (orjson.dumps(shape[key]).decode() for shape in (stored, wanted))
         raise SettingsError(
-            f"The state in {folder.path} was made with {key} = {was}, and does not fit {key} = {now}. "
-            "Change that back, or give this run a new state folder."
+            f"The state in {place} was made with {key} = {was}, and does not fit {key} = {now}. "
+            "Change that back, or start a new state."
         )
 
 
@@ -235,18 +245,15 @@ def _check_fit(folder: StateFolder, stored: dict[str, Any], wanted: dict[str, An
 async def running(setup: Setup, folder: StateFolder, outputs: list[Output]) -> AsyncIterator[Engine]:
     """Recovers an engine and runs it. Leaving stops it where it is: checkpoint first to spare the next start."""
     manifest = folder.read() or _first_checkpoint(setup, folder)
-    _check_fit(folder, manifest.shape, setup.shape)
+    check_fit(folder.path, manifest.shape, setup.shape)
     with ExitStack() as closing:
         for output in outputs:
             closing.callback(output.close)
         threads = closing.enter_context(ThreadPoolExecutor(thread_name_prefix="io"))
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                engine = Engine(setup, folder, manifest, tasks, threads)
-                publishing = engine.spawn(engine.publisher.run())
-                await engine._recover(manifest, outputs)
-                yield engine
-                publishing.cancel()
-                await engine._stop_actors()
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from failures.exceptions[0].__cause__
+        async with task_group() as tasks:
+            engine = Engine(setup, folder, manifest, tasks, threads)
+            publishing = engine.spawn(engine.publisher.run())
+            await engine._recover(manifest, outputs)
+            yield engine
+            publishing.cancel()
+            await engine._stop_actors()

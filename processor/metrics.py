@@ -13,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 from actors import lags
 from actors.changes import Op
 from processor.daemon import Daemon
+from processor.engine import Engine
 from processor.tally import Tally
 from routing.records import REJECTIONS, Verdict
 from routing.times import FIRST_TIME, SECOND
@@ -31,7 +32,10 @@ CATALOGUE: dict[str, tuple[str, tuple[str, ...], str]] = {
     "row_memory_bytes": ("gauge", ("shard",), "Memory taken by open events and rows."),
     "mailbox_messages": ("gauge", ("shard",), "Messages waiting for a shard."),
     "uploads_waiting_bytes": ("gauge", (), "Uploads taken and not yet in the journal."),
-    "uploads_refused_total": ("counter", (), "Uploads answered with 429."),
+    "uploads_refused_total": ("counter", (), "Uploads answered with 429, or with 503 in an outage."),
+    "link_up": ("gauge", ("link",), "1 while a connection to Kafka or another system works."),
+    "kafka_lag": ("gauge", ("topic", "partition"), "Offsets not yet read."),
+    "sink_waiting_bytes": ("gauge", ("sink",), "Rows in the state folder that a sink has not yet delivered."),
     "checkpoints_total": ("counter", (), "Checkpoints committed by this process."),
     "checkpoint_duration_seconds": ("gauge", (), "How long the last checkpoint took."),
     "checkpoint_timestamp_seconds": ("gauge", (), "When the last checkpoint was committed, as Unix time."),
@@ -71,8 +75,8 @@ def _histogram(name: str, tally: Tally) -> Metric:
     return metric
 
 
-def _read(daemon: Daemon) -> Iterator[Metric]:
-    engine, publisher = daemon.engine, daemon.engine.publisher
+def _of_engine(engine: Engine) -> Iterator[Metric]:
+    publisher = engine.publisher
     tally, plan = publisher.tally, engine.setup.plan
     outcomes = {verdict.name.lower(): tally.records(verdict) for verdict in (Verdict.ACCEPTED, Verdict.DUPLICATE)}
     yield _metric("records_total", outcomes | {"rejected": tally.rejected})
@@ -83,19 +87,37 @@ def _read(daemon: Daemon) -> Iterator[Metric]:
 
     yield _times("stream_clock_seconds", {(): engine.router.clock.time})
     yield _metric("stream_clock_held", engine.router.clock.holder(engine.setup.now()) is not None)
-    yield _times("horizon_seconds", {stream: mark.time for stream, mark in publisher.horizons().items()})
     marks = enumerate(publisher.watermarks)
     yield _times("watermark_seconds", {(n, stream): mark.time for n, own in marks for stream, mark in own.items()})
 
     yield _metric("entities", {shard: size.entities for shard, size in enumerate(publisher.sizes)})
     yield _metric("row_memory_bytes", {shard: size.memory for shard, size in enumerate(publisher.sizes)})
     yield _metric("mailbox_messages", {shard: actor.waiting for shard, actor in enumerate(engine.actors)})
-    yield _metric("uploads_waiting_bytes", daemon.uploads.waiting_bytes)
-    yield _metric("uploads_refused_total", daemon.uploads.refused)
     yield _metric("checkpoints_total", engine.checkpoints)
     yield _metric("checkpoint_duration_seconds", engine.checkpoint_seconds)
     yield _metric("checkpoint_timestamp_seconds", engine.checkpointed_at)
     yield from (_histogram(name, tally) for name in lags.NAMES)
+
+
+def _of_engines(engines: Mapping[int | None, Engine]) -> Iterable[Metric]:
+    merged: dict[str, Metric] = {}
+    for lane, engine in engines.items():
+        for metric in _of_engine(engine):
+            for sample in metric.samples if lane is not None else ():
+                sample.labels["lane"] = str(lane)
+            if (first := merged.setdefault(metric.name, metric)) is not metric:
+                first.samples += metric.samples
+    return merged.values()
+
+
+def _read(daemon: Daemon) -> Iterator[Metric]:
+    yield from _of_engines(daemon.core.engines())
+    yield _times("horizon_seconds", daemon.core.horizons())
+    yield _metric("uploads_waiting_bytes", sum(own.waiting_bytes for own in daemon.uploads.values()))
+    yield _metric("uploads_refused_total", sum(own.refused for own in daemon.uploads.values()))
+    yield _metric("link_up", {name: cause is None for name, cause in daemon.links.states.items()})
+    yield _metric("kafka_lag", {key: lag for source in daemon.kafka_sources for key, lag in source.lags.items()})
+    yield _metric("sink_waiting_bytes", {own.name: sum(f.waiting_bytes for f in own.feeds) for own in daemon.relays})
 
 
 @dataclass(frozen=True)

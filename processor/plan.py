@@ -11,7 +11,7 @@ from actors.operators.base import Operator
 from actors.operators.joins import SideJoin
 from processor.settings import InputSettings, Settings
 from processor.sinks.output import Channel
-from processor.streams import ROW_WORDS, box_columns, operators_for
+from processor.streams import ROW_WORDS, box_columns, chosen_streams, operators_for
 from routing.errors import SettingsError
 from routing.horizons import TimeRules
 from routing.schema import Column, Kind, Schema
@@ -33,6 +33,8 @@ class Setup:
     #: Without a journal, the sources must be able to read again from the last checkpoint.
     journalled: bool
     now: Callable[[], int] = wall_clock
+    #: Its number, if the engine is one lane of a cluster.
+    lane: int | None = None
 
 
 def make_setup(
@@ -52,7 +54,9 @@ def time_rules(settings: Settings) -> TimeRules:
 
 
 def _plan(settings: Settings, channels: list[Channel], provisional: bool) -> Plan:
-    streams, shown = {*(settings.streams or ()), *(channel.stream for channel in channels)}, _shown_fields(settings)
+    # The daemon works out its streams whether or not a sink takes them, so that its sinks are free to change.
+    chosen = chosen_streams(settings) if provisional else ()
+    streams, shown = {*chosen, *(channel.stream for channel in channels)}, _shown_fields(settings)
     needed = _needed_fields(operators_for(settings, streams, tuple(Column(name, Kind.TEXT) for name in shown)))
     kept = tuple(Column(name, needed.get(name, Kind.TEXT), hidden=name not in shown) for name in shown | needed)
     operators = operators_for(settings, streams, kept[: len(shown)])

@@ -16,11 +16,12 @@ import orjson
 
 from actors import lags
 from actors.actor import MAILBOX_SIZE, Reply
-from actors.changes import Change, Op, Plan, Report, Size
+from actors.changes import Change, Op, Report, Size
 from actors.operators.joins import RIGHT_ARRIVAL
 from actors.shard import Shard
 from checkpoints.disk import Data
 from checkpoints.manifest import Manifest
+from processor.plan import Setup
 from processor.sinks import jsonl
 from processor.sinks.output import Channel, Output
 from processor.sinks.rejected import rejected_rows
@@ -30,7 +31,6 @@ from routing.entry import Entry
 from routing.horizons import Watermark, merge
 from routing.kernel import Bytes, Ints
 from routing.records import Verdict
-from routing.times import rfc3339
 
 DELIVERY_ROWS = 1 << 14
 
@@ -97,9 +97,11 @@ class Published(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, plan: Plan, manifest: Manifest, thread: Executor) -> None:
+    def __init__(self, setup: Setup, manifest: Manifest, thread: Executor) -> None:
         self.outputs, self._thread = list[Output](), thread
-        stored = manifest.unmatched
+        plan, stored = setup.plan, manifest.unmatched
+        #: A lane's horizon is not the global one.
+        self._gives_marks = setup.lane is None
         self._unmatched = {name: Unmatched(join, stored.get(name, ())) for name, join in plan.unmatched.items()}
         self.tally = Tally(manifest.counts)
         #: For each shard. Only what the journal has made durable and the outputs have been given is here.
@@ -163,7 +165,7 @@ class Publisher:
             for change in own.step(added, matched[name], _merged(watermarks)[name].time, step.entry.restate):
                 delivery.add(change, self.channels(), step.entry.number)
             parts += self._take(delivery)
-        await self._write(parts + self._marks(watermarks) if step.entry.sweep else parts)
+        await self._write(parts + self._marks(watermarks) if step.entry.sweep and self._gives_marks else parts)
         self.watermarks = watermarks
         if not step.verdicts.cancelled():
             step.verdicts.set_result(verdicts)
@@ -202,9 +204,9 @@ class Publisher:
     def _marks(self, watermarks: list[dict[str, Watermark]]) -> list[tuple[Channel, Data]]:
         before = self.horizons()
         return [
-            (channel, orjson.dumps(jsonl.row_head(channel, Op.HORIZON, 0) | {"time": time}) + b"\n")
+            (channel, jsonl.global_mark(channel, horizon.time))
             for stream, horizon in _merged(watermarks).items()
-            if horizon.time > before[stream].time and (time := rfc3339(horizon.time))
+            if horizon.time > before[stream].time
             for channel in self._channels(stream)
             if channel.updates
         ]

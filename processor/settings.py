@@ -5,10 +5,10 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, FilePath, SecretStr, model_validator
 
 from actors.operators.density import parse_density
 from routing.times import DAY, HOUR, MINUTE, NEVER, SECOND, WEEK, spell_duration
@@ -54,6 +54,12 @@ def _zone(name: str) -> str:
     return name
 
 
+def _topic(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,180}", name.replace("{stream}", "stream")):
+        raise ValueError(f"{name!r} is not a name for Kafka: use letters, digits, '.', '_' and '-'")
+    return name
+
+
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or not port.isdigit() or int(port) > 65535:
@@ -84,6 +90,7 @@ Offset = Annotated[int, BeforeValidator(_offset)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_list)]
 #: Of a stream or a side input. It is used in paths and queries as it is.
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
+Topic = Annotated[str, AfterValidator(_topic)]
 #: The events whose fields have these values.
 Kind = dict[str, Annotated[str, BeforeValidator(lambda value: str(value).lower() if type(value) is bool else value)]]
 MAX_SHARDS = 256
@@ -187,23 +194,77 @@ class OperatorSettings(_Section):
     use: Any = _setting(..., "The class, as `module:Class`. The table's other keys are its arguments.")
 
 
-class SourceSettings(_Section):
-    type: Literal["file"] = _setting(..., "The kind of source.")
-    path: Path = _setting(..., "A JSON Lines or CSV file to follow as it grows.")
-    input: Name | None = _setting(None, "The side input that it feeds. By default it has events.")
-
-
-class SinkSettings(_Section):
-    type: Literal["file", "stdout"] = _setting(..., "The kind of sink.")
-    path: Path | None = _setting(None, "A file sink's folder.")
-    emit: Literal["updates", "final"] = _setting("updates", "Every change at once, or each row once it is final.")
-    streams: Names | None = _setting(None, "The streams for this sink. By default, `streams`.")
+class KafkaSettings(_Section):
+    brokers: Names = _setting((), "Kafka: the addresses to start from, as `host:port`.")
+    tls: bool = _setting(False, "Kafka: whether to use TLS. Giving a certificate turns it on.")
+    ca_file: FilePath | None = _setting(None, "Kafka: the certificates to trust. By default, the system's.")
+    cert_file: FilePath | None = _setting(None, "Kafka: the client's certificate.")
+    key_file: FilePath | None = _setting(None, "Kafka: that certificate's key.")
+    sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = _setting(None, "Kafka: the SASL mechanism.")
+    username: str | None = _setting(None, "Kafka: for SASL.")
+    password: SecretStr | None = _setting(None, "Kafka: for SASL.")
 
     @model_validator(mode="after")
-    def _has_its_path(self) -> Self:
-        if (self.path is None) == (self.type == "file"):
-            raise ValueError("a file sink needs a path, and no other sink takes one")
+    def _has_its_credentials(self) -> Self:
+        if len({self.sasl is None, self.username is None, self.password is None}) > 1:
+            raise ValueError("sasl, username and password go together")
         return self
+
+    @property
+    def connection(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in KafkaSettings.model_fields)
+
+
+class _Endpoint(KafkaSettings):
+    """A source or a sink."""
+
+    #: For each type, the keys that it needs, and those that it may have.
+    KEYS: ClassVar[dict[str, tuple[str, str]]]
+    type: str
+
+    @model_validator(mode="after")
+    def _has_its_keys(self) -> Self:
+        needed, optional = (keys.split() for keys in self.KEYS[self.type])
+        optional += ["type", *(KafkaSettings.model_fields if self.type == "kafka" else ())]
+        for key in (key for key in needed if not getattr(self, key)):
+            raise ValueError(f"type = {self.type!r} needs `{key}`")
+        for key in sorted(self.model_fields_set - {*needed, *optional}):
+            raise ValueError(f"type = {self.type!r} takes no `{key}`")
+        return self
+
+
+class SourceSettings(_Endpoint):
+    KEYS = {"file": ("path", "input"), "kafka": ("brokers topic", "input group use_timestamp skip_deleted")}
+
+    type: Literal["file", "kafka"] = _setting(..., "The kind of source.")
+    input: Name | None = _setting(None, "The side input that it feeds. By default it has events.")
+    path: Path | None = _setting(None, "File: JSON Lines or CSV, to follow as it grows.")
+    topic: Annotated[tuple[Topic, ...], BeforeValidator(_list)] = _setting((), "Kafka: one topic, or several.")
+    group: str = _setting("tarry", "Kafka: the group that offsets are committed to, for lag tools. Not in a cluster.")
+    use_timestamp: bool = _setting(False, "Kafka: whether a message's timestamp is the default of `received`.")
+    skip_deleted: bool = _setting(False, "Kafka: whether to go on past messages that were deleted before being read.")
+
+
+class SinkSettings(_Endpoint):
+    KEYS = {
+        "file": ("path", "emit streams"),
+        "stdout": ("", "emit streams"),
+        "kafka": ("brokers", "emit streams topic compression"),
+    }
+
+    type: Literal["file", "stdout", "kafka"] = _setting(..., "The kind of sink.")
+    emit: Literal["updates", "final"] = _setting("updates", "Every change at once, or each row once it is final.")
+    streams: Names | None = _setting(None, "The streams for this sink. By default, `streams`.")
+    path: Path | None = _setting(None, "File: the folder.")
+    topic: Topic = _setting("tarry.{stream}", "Kafka: the topic. Without `{stream}` in it, each row names its stream.")
+    compression: Literal["gzip", "snappy", "lz4", "zstd"] | None = _setting(None, "Kafka: the codec.")
+
+
+class ClusterSettings(_Section):
+    group: Topic = _setting(..., "Daemons with the same group share the work. It begins its topic's and groups' names.")
+    storage: str = _setting(..., "A folder that all nodes share, or `s3://BUCKET/PREFIX`, for checkpoints.")
+    lanes: int = _setting(12, "How many parts the work is cut into. It cannot be changed later.", ge=1, le=MAX_SHARDS)
+    session: Duration = _setting("10s", "How long a node may be silent before its work is given away.", lt=NEVER)
 
 
 class Settings(_Section):
@@ -228,6 +289,7 @@ class Settings(_Section):
     operators: dict[Name, OperatorSettings] = {}
     sources: tuple[SourceSettings, ...] = ()
     sinks: tuple[SinkSettings, ...] = ()
+    cluster: ClusterSettings | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -239,4 +301,20 @@ class Settings(_Section):
             paths = [item.path.resolve() for item in items if item.path]
             if len(set(paths)) < len(paths):
                 raise ValueError(f"two {kind} have the same path")
+        topics = [topic for source in self.sources for topic in source.topic]
+        if len(set(topics)) < len(topics):
+            raise ValueError("a topic is read twice")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_a_cluster(self) -> Self:
+        if self.cluster is None:
+            return self
+        if any(source.type == "file" for source in self.sources):
+            raise ValueError("a cluster cannot follow a file")
+        if {sink.type for sink in self.sinks} != {"kafka"} or len({sink.connection for sink in self.sinks}) > 1:
+            raise ValueError("a cluster needs sinks of type 'kafka' alone, all with the same brokers and credentials")
+        for name, join in self.joins.items():
+            if isinstance(join.right, str) and join.how in ("right", "outer"):
+                raise ValueError(f"joins.{name}: a cluster cannot show a side input's unmatched rows")
         return self

@@ -12,7 +12,7 @@ from actors.operators.eta import Eta
 from actors.operators.hangouts import Hangouts
 from actors.operators.joins import EventJoin, SideJoin
 from actors.operators.points import Points
-from processor.settings import JoinSettings, OperatorSettings, Settings
+from processor.settings import JoinSettings, OperatorSettings, Settings, SinkSettings
 from routing.errors import SettingsError
 from routing.schema import Column
 
@@ -28,6 +28,12 @@ def chosen_streams(settings: Settings, *, eta: bool = True) -> tuple[str, ...]:
     for name in (*streams, *(name for sink in settings.sinks for name in sink.streams or ())):
         _check_known(name, settings, "The settings name")
     return streams
+
+
+def sink_streams(settings: Settings, sink: SinkSettings) -> list[str]:
+    """In the daemon, `latest` is never final."""
+    streams = dict.fromkeys(sink.streams or chosen_streams(settings))
+    return [stream for stream in streams if sink.emit == "updates" or stream != "latest"]
 
 
 def box_columns(settings: Settings) -> dict[str, str]:

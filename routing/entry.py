@@ -17,6 +17,8 @@ class Progress:
     entry: int
     #: How many records have been read. A record's place in this count is its *arrival*.
     arrivals: int
+    #: How many of them no earlier record can still follow, out of another partition.
+    read_through: int
     clock: ClockState
     floors: Floors
     #: For each partition, what its source needs to read on from here.
@@ -39,6 +41,8 @@ class Entry:
     restate: bool = False
     #: The side input that the batch is of, if any.
     side: str | None = None
+    #: Whether the horizons that the batch declares wait until `read_through` has passed it.
+    waits: bool = False
 
     @property
     def number(self) -> int:

@@ -1,13 +1,13 @@
 """The columnar batch: records as they were read, before any shard has judged them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
-from routing.kernel import Bytes, Rows, blank_rows
+from routing.kernel import Bytes, Ints, Rows, blank_rows
 from routing.schema import Column, Kind, Schema, columns
 from routing.text import NO_TEXT
 
@@ -54,13 +54,22 @@ class Origin:
     """Where a batch came from, so that a rejected record can be shown and found."""
 
     source: str = ""
-    #: For each document in the text, where it starts and the number of that line.
-    documents: list[tuple[int, int]] = field(default_factory=list)
+    #: For each document in the text, where it starts, and the number of that line or the message's offset.
+    documents: Rows = field(default_factory=lambda: blank_rows(0, 2))
     #: For delimited text, the column names and the separator. JSON has neither.
     header: list[str] = field(default_factory=list)
     separator: str = ""
+    #: For messages from Kafka: the first document of each partition, its topic and its number.
+    partitions: Sequence[tuple[int, str, int]] = ()
     #: For a source with no text, the content of a record by its row. Such a batch cannot be journalled.
     content: Callable[[int], dict[str, Any]] | None = None
+
+    def documents_at(self, positions: Ints) -> Ints:
+        return self.documents[:, 0].searchsorted(positions, "right") - 1
+
+
+def one_document(line: int) -> Rows:
+    return np.array([[0, line]], np.int64)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """Turns batches, in the order they are handed over, into the journal's entries."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from routing.clock import Backlog, ClockState, StreamClock
+from routing.clock import Backlog, ClockState, Reading, StreamClock
 from routing.entry import Entry, Progress
 from routing.horizons import CLOSED, Floors, TimeRules
 from routing.records import Batch, empty_batch
@@ -13,69 +13,98 @@ from routing.times import NEVER
 
 
 class Parcel(NamedTuple):
-    """A batch from one input partition."""
+    """A batch from one input partition or, with `readings`, from some polled ones."""
 
     partition: str
     batch: Batch
     #: What the partition has left after it.
-    backlog: Backlog
+    backlog: Backlog = Backlog.NONE
     #: What the source needs to read on after it.
     position: Any = None
     #: The side input that it is of, if any.
     side: str | None = None
+    readings: Sequence[Reading] = ()
+    #: Partitions' clocks, where the batch is only a share of what they have read.
+    clocks: Mapping[str, int] = {}
+
+    def parts(self) -> Iterator[tuple[str, slice]]:
+        """Each partition that has rows in the batch, and which."""
+        start = 0
+        for name, count in [(own.partition, own.rows) for own in self.readings] or [(self.partition, len(self.batch))]:
+            if count or not self.readings:
+                yield name, slice(start, start := start + count)
 
 
-def no_progress() -> Progress:
-    return Progress(0, 0, ClockState(), Floors(), {}, {})
+def no_progress(arrivals: int = 0) -> Progress:
+    return Progress(0, arrivals, 0, ClockState(), Floors(), {}, {})
 
 
 class Router:
     def __init__(self, progress: Progress, rules: TimeRules, side_lateness: Mapping[str, int]) -> None:
-        self.progress, self._rules, self._side_lateness = progress, rules, side_lateness
-        self.clock = StreamClock(progress.clock, rules.max_future)
+        self.progress, self.rules, self.side_lateness = progress, rules, side_lateness
+        self.clock = StreamClock(progress.clock)
+        #: As the next entry will have them.
+        self.positions = dict(progress.positions)
         self._sides = {name: progress.sides.get(name, SideHorizon()) for name in side_lateness}
         self._swept: object = None
 
     def take(self, parcel: Parcel, now: int, *, sweep: bool) -> Entry:
-        self.clock.run_on(now)
+        waits = self.note(parcel, now)
+        return replace(self._entry(parcel.batch, now, self._floors(), sweep), side=parcel.side, waits=waits)
+
+    def note(self, parcel: Parcel, now: int) -> bool:
+        """All that a parcel with no records needs. Returns whether its declared horizons have to wait."""
+        clock, arrivals = self.clock, self.progress.arrivals + len(parcel.batch)
+        clock.run_on(now)
+        for reading in parcel.readings:
+            clock.expect(reading)
+        waits = bool(parcel.readings) and clock.is_split
         if parcel.side:  # Its rows may lie in the future, so they move no clock.
-            self._sides[parcel.side] = self._side_horizons()[parcel.side].after(parcel.batch, now)
+            self._sides[parcel.side] = self._side_horizons()[parcel.side].after(parcel.batch, now, waits * arrivals)
         else:
-            self.clock.read(parcel.partition, parcel.batch, now)
-        self.clock.report(parcel.partition, parcel.backlog)
-        self.clock.tick(now)
-        moved = {} if parcel.position is None else {parcel.partition: parcel.position}
-        return replace(self._entry(parcel.batch, now, self._floors(), moved, sweep), side=parcel.side)
+            for partition, rows in parcel.parts():
+                clock.read(partition, parcel.batch, rows, now, self.rules.max_future)
+        clock.learn(parcel.clocks)
+        for reading in parcel.readings:
+            clock.poll(reading, arrivals)
+            self.positions[reading.partition] = reading.position
+        if not parcel.readings:
+            clock.report(parcel.partition, parcel.backlog)
+        if parcel.position is not None:
+            self.positions[parcel.partition] = parcel.position
+        clock.tick(now)
+        return waits
 
     def tick(self, now: int) -> Entry | None:
         """A sweep, unless nothing has happened since the last."""
         self.clock.run_on(now)
         self.clock.tick(now)
         floors = self._floors()
-        return (
-            None
-            if (floors, self._side_horizons()) == self._swept
-            else self._entry(empty_batch(), now, floors, {}, True)
-        )
+        idle = (floors, self._side_horizons(), self.clock.read_through(self.progress.arrivals)) == self._swept
+        return None if idle else self._entry(empty_batch(), now, floors, True)
 
     def restate(self, now: int) -> Entry:
-        return replace(self._entry(empty_batch(), now, self.progress.floors, {}, True), restate=True)
+        return replace(self._entry(empty_batch(), now, self.progress.floors, True), restate=True)
 
     def close(self, now: int) -> Entry:
         """The end of all input."""
         self._sides = dict.fromkeys(self._sides, SideHorizon(NEVER))
-        return self._entry(empty_batch(), now, CLOSED, {}, True)
+        return self._entry(empty_batch(), now, CLOSED, True)
 
     def _floors(self) -> Floors:
-        return self.progress.floors.raised(self.clock.time, self._rules)
+        return self.progress.floors.raised(self.clock.time, self.rules)
 
     def _side_horizons(self) -> dict[str, SideHorizon]:
-        time, lateness = self.clock.time, self._side_lateness
-        return {name: horizon.raised(time, lateness[name], self._rules) for name, horizon in self._sides.items()}
+        time, read_through = self.clock.time, self.clock.read_through(self.progress.arrivals)
+        return {
+            name: horizon.raised(time, self.side_lateness[name], self.rules, read_through)
+            for name, horizon in self._sides.items()
+        }
 
-    def _entry(self, batch: Batch, now: int, floors: Floors, moved: dict[str, Any], sweep: bool) -> Entry:
+    def _entry(self, batch: Batch, now: int, floors: Floors, sweep: bool) -> Entry:
         before, self._sides = self.progress, self._side_horizons()
-        counts, positions = (before.entry + 1, before.arrivals + len(batch)), before.positions | moved
-        self.progress = Progress(*counts, self.clock.state(), floors, positions, dict(self._sides))
-        self._swept = (floors, self.progress.sides) if sweep else None
-        return Entry(batch, now, self._rules, before.floors, self.progress, sweep)
+        arrivals = before.arrivals + len(batch)
+        counts = before.entry + 1, arrivals, self.clock.read_through(arrivals)
+        self.progress = Progress(*counts, self.clock.state(), floors, dict(self.positions), dict(self._sides))
+        self._swept = (floors, self.progress.sides, self.progress.read_through) if sweep else None
+        return Entry(batch, now, self.rules, before.floors, self.progress, sweep)

@@ -36,23 +36,31 @@ class SideHorizon(NamedTuple):
 
     time: int = BEGINNING
     declared: bool = False
+    #: The oldest and the newest declaration that wait: how far input must be read through, and the time.
+    waiting: tuple[tuple[int, int], ...] = ()
 
-    def raised(self, clock: int, lateness: int, rules: TimeRules) -> "SideHorizon":
+    def raised(self, clock: int, lateness: int, rules: TimeRules, read_through: int) -> "SideHorizon":
         lag = max(rules.max_hold, lateness) if self.declared else lateness
-        return SideHorizon(max(self.time, behind(clock, lag)), self.declared)
+        due = [time for ticket, time in self.waiting if ticket <= read_through]
+        return SideHorizon(max([self.time, behind(clock, lag), *due]), self.declared, self.waiting[len(due) :])
 
     def before(self, reach: int) -> int:
         """The time before which nothing that looks so far ahead into this input can change."""
         return behind(self.time, reach) if BEGINNING < self.time < NEVER else self.time
 
-    def after(self, batch: Batch, now: int) -> "SideHorizon":
-        """Stamps each record with the horizon as it finds it."""
+    def after(self, batch: Batch, now: int, ticket: int) -> "SideHorizon":
+        """Stamps each record with the horizon as it finds it. With a `ticket`, declarations wait."""
         records = batch.records
         declares = (batch.verdicts == Verdict.PENDING) & (records[:, HORIZON] != NULL)
         promises = np.where(declares, np.minimum(records[:, HORIZON], np.minimum(records[:, RECEIVED], now)), BEGINNING)
         horizons = np.maximum.accumulate(np.append(self.time, promises))
-        records[:, CLOCK] = horizons[:-1]
-        return SideHorizon(int(horizons[-1]), self.declared or bool(declares.any()))
+        records[:, CLOCK] = self.time if ticket else horizons[:-1]
+        if not declares.any():
+            return self
+        if ticket:
+            newest = max([int(horizons[-1]), *(time for _, time in self.waiting)])
+            return SideHorizon(self.time, True, (*self.waiting[:1], (ticket, newest)))
+        return SideHorizon(int(horizons[-1]), True, self.waiting)
 
 
 @kernel

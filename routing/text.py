@@ -113,7 +113,11 @@ def adopt_text(rows: Rows, starts: Ints, stops: Ints, columns: Ints, source: Byt
 
 def references(edges: Ints) -> Ints:
     """To the texts between each edge and the next."""
-    return edges[:-1] << _OFFSET_SHIFT | np.diff(edges) << 1
+    return spanning(edges[:-1], edges[1:])
+
+
+def spanning(starts: Ints, stops: Ints) -> Ints:
+    return starts << _OFFSET_SHIFT | (stops - starts) << 1
 
 
 def rebased(refs: Ints, offset: int) -> Ints:

@@ -46,3 +46,21 @@ def story(tmp_path):
     from tests.support.story import Story
 
     return Story(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _broker(tmp_path_factory):
+    from tests.support.broker import Broker
+    from tests.support.processes import need
+
+    for program in ("java", "mvn", "openssl"):
+        need(program)
+    broker = Broker(tmp_path_factory.mktemp("kafka")).start()
+    yield broker
+    broker.stop()
+
+
+@pytest.fixture
+def kafka(_broker):
+    """Tests may stop it."""
+    return _broker if _broker.process.poll() is None else _broker.start()

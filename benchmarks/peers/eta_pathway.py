@@ -47,14 +47,14 @@ window = pw.temporal.interval(-1_800_000, 0)
 delays = (
     fixes.interval_join(works, fixes.time, works.time, window, fixes.route_id == works.route_id)
     .select(fix=pw.left.id, minutes=pw.right.delay_minutes)
-    .groupby(pw.this.fix, id=pw.this.fix)
-    .reduce(delay_s=60 * pw.reducers.sum(pw.this.minutes))
+    .groupby(pw.this.fix)
+    .reduce(pw.this.fix, delay_s=60 * pw.reducers.sum(pw.this.minutes))
 )
 distance = pw.udf(haversine.get_overload(haversine.signatures[0]), return_type=float, deterministic=True)
+fixes = fixes.join_left(delays, fixes.id == delays.fix).select(*pw.left, delay_s=pw.coalesce(delays.delay_s, 0.0))
 rows = fixes.select(
     *pw.this.without("dest_lat", "dest_lon"),
     distance_m=distance(fixes.lat, fixes.lon, fixes.dest_lat, fixes.dest_lon),
-    delay_s=pw.coalesce(delays.ix(fixes.id, optional=True).delay_s, 0.0),
     speed=routes.ix_ref(fixes.route_id).speed_kmh / 3.6,
 )
 eta = rows.time + 1000 * (rows.distance_m / rows.speed + rows.delay_s)

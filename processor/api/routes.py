@@ -10,7 +10,6 @@ from processor.api.replies import RefusalError, reply, try_later
 from processor.daemon import Daemon
 from processor.decode.fields import unknown_input
 from processor.decode.message_pack import as_json
-from processor.horizon_report import horizon_report
 from processor.settings import MAX_SHARDS
 from processor.sources.layout import BOM
 from processor.sources.uploads import FullError, StoppingError
@@ -74,18 +73,21 @@ class Routes:
         daemon, name = self._ready(), request.match_info.get("name")
         if name is not None and name not in daemon.inputs:
             raise RefusalError(404, unknown_input(name, daemon.inputs))
+        if cause := daemon.core.refusal():
+            daemon.uploads[name].note_refusal()
+            raise try_later(503, f"Nothing was taken: {cause}.")
         try:
-            receipt = await (daemon.inputs[name] if name else daemon.uploads).take(body, backfill=backfill)
+            receipt = await daemon.uploads[name].take(body, backfill=backfill)
         except FullError:
             raise try_later(429, "Too many uploads are waiting. Nothing was taken.") from None
         except StoppingError:
             raise try_later(503, "Tarry is stopping. Send this again: duplicates do no harm.") from None
         # Devices retry on an error, so a record that was read and refused for good is not one.
         unreadable = receipt["rejected"].keys() == {"malformed"} and not receipt["accepted"] + receipt["duplicates"]
-        return reply(receipt, 400 if unreadable else 200)
+        return reply(receipt, 202 if "queued" in receipt else 400 if unreadable else 200)
 
     async def _horizons(self, request: web.Request) -> web.Response:
-        return reply(horizon_report(self._ready().engine))
+        return reply(self._ready().core.horizon_report())
 
     async def _shards(self, request: web.Request) -> web.Response:
         try:
@@ -94,7 +96,8 @@ class Routes:
             count = None
         if type(count) is not int or not 1 <= count <= MAX_SHARDS:
             raise RefusalError(400, f'The body must be {{"shards": N}}, with N from 1 to {MAX_SHARDS}.')
-        engine = self._ready().engine
+        if (engine := self._ready().core.engines().get(None)) is None:
+            raise RefusalError(409, "A cluster grows by starting more nodes.")
         await engine.shielded(engine.rescale(count))
         return reply({"shards": count})
 
@@ -105,5 +108,6 @@ class Routes:
         return reply({"status": "alive"})
 
     async def _readiness(self, request: web.Request) -> web.Response:
-        self._ready()
+        if outages := self._ready().links.outages:
+            return reply({"error": "Something that Tarry needs is down.", "outages": outages}, 503)
         return reply({"status": "ready"})

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from aiohttp import web
 
-from checkpoints.folder import claim
+from checkpoints.folder import StateFolder, claim
 from processor.api.guard import guard
 from processor.api.routes import MAX_BODY_BYTES, Routes
 from processor.daemon import Daemon, started
@@ -37,22 +37,33 @@ async def _listening(settings: Settings, routes: Routes) -> AsyncIterator[str]:
         await runner.cleanup()
 
 
+def _daemon(
+    settings: Settings, folder: StateFolder, others: Sequence[Output], url: str
+) -> AbstractAsyncContextManager[Daemon]:
+    if not settings.cluster:
+        return started(settings, folder, others)
+    from processor.cluster.node import joined  # Slow to import.
+
+    return joined(settings, folder, url)
+
+
 @asynccontextmanager
 async def serving(settings: Settings, others: Sequence[Output] = ()) -> AsyncIterator[Daemon]:
     """The probes are answered from the start, so that a long recovery is not taken for a hang."""
     assert settings.state
     routes = Routes()
     with claim(settings.state) as folder:
-        async with _listening(settings, routes) as url, started(settings, folder, others) as daemon:
+        async with _listening(settings, routes) as url, _daemon(settings, folder, others, url) as daemon:
             routes.daemon = daemon
-            _log.info("Ready on %s with %d shards. The state is in %s.", url, settings.shards, settings.state)
+            role = f"in the cluster {settings.cluster.group}" if settings.cluster else f"with {settings.shards} shards"
+            _log.info("Ready on %s %s. The state is in %s.", url, role, settings.state)
             if not settings.sinks and not others:
                 _log.info("No sink is set, so results go to %s.", settings.state / "out")
             try:
                 yield daemon
             finally:
                 routes.daemon = None
-    _log.info("Stopped, with everything checkpointed.")
+    _log.info("Stopped.")
 
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:

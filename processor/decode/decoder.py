@@ -84,7 +84,7 @@ class Decoder:
         if self._zone is not None:
             self._apply_zone(self._zone, records, zoneless, faults)
         if received is not None:
-            document = np.searchsorted([start for start, _ in origin.documents], scanned.records[:, START], "right") - 1
+            document = origin.documents_at(scanned.records[:, START])
             records[:, RECEIVED] = np.where(records[:, RECEIVED] == NULL, received[document], records[:, RECEIVED])
         spans = scanned.records[:, : UPLOAD + 1].copy()
         if side := self._fields.side:

@@ -5,6 +5,9 @@ from typing import Any
 import msgpack
 import orjson
 
+#: The bytes that a map or an array can begin with. No JSON does.
+FIRST_BYTES = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
+
 
 def _as_text(value: Any) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else repr(value)

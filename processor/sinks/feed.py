@@ -5,7 +5,8 @@ Recovery writes the same bytes again, so a position in a feed always means the s
 """
 
 import asyncio
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from checkpoints import disk
@@ -23,7 +24,13 @@ class Feed(RolledFiles):
     def __init__(self, folder: Path, channel: Channel, changed: asyncio.Event) -> None:
         super().__init__(folder, channel.stream, channel.updates)
         self.channel, self._changed, self._loop = channel, changed, asyncio.get_running_loop()
-        self._bookmark = self._folder / ".delivered"
+        self._bookmark = self.folder / ".delivered"
+        #: As `delivered`, for whoever must not block.
+        self.released = int(self._bookmark.read_text()) if self._bookmark.exists() else None
+
+    @property
+    def waiting_bytes(self) -> int:
+        return max(self.position - (self.released or 0), 0)
 
     def write(self, parts: Sequence[Data]) -> None:
         super().write(parts)
@@ -40,14 +47,31 @@ class Feed(RolledFiles):
                 data = file.read(min(size, end - position))
                 if data:
                     return data if data.endswith(b"\n") else data + file.readline()
-        raise StateError(f"The rows at byte {position} of {self._folder} are gone, and were never delivered.")
+        raise StateError(f"The rows at byte {position} of {self.folder} are gone, and were never delivered.")
 
     def delivered(self) -> int:
         """Where its reader had got to. After a crash it may have got further. Blocks."""
-        return int(self._bookmark.read_text()) if self._bookmark.exists() else min(self.parts(), default=self.position)
+        return min(self.parts(), default=self.position) if self.released is None else self.released
 
     def release(self, position: int) -> None:
         """Notes that all before a position is delivered, and deletes the parts that hold nothing else. Blocks."""
-        disk.replace(self._bookmark, b"%d" % position)
+        if position != self.released:
+            disk.replace(self._bookmark, b"%d" % position)
+            self.released = position
         for path in [path for start, path in self.parts().items() if start <= position][:-1]:
             path.unlink()
+
+
+class Relay(ABC):
+    """A sink that passes feeds on to another system."""
+
+    name: str
+    feeds: list[Feed]
+
+    @abstractmethod
+    async def run(self, finish: asyncio.Event, sound: Callable[[], None]) -> None:
+        """An attempt, as `Links` takes them. Once `finish` is set, it returns when all is delivered."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Follows the setting of `finish`."""

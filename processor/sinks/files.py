@@ -98,7 +98,7 @@ class ResultFile(Output):
             self._draft.unlink()
 
 
-def _identify(folder: Path, emit: str) -> str:
+def identify(folder: Path, emit: str) -> str:
     """A name that is kept in the folder, so that a checkpoint knows it however it is moved or spelt."""
     folder.mkdir(parents=True, exist_ok=True)
     marker = folder / ".tarry-sink"
@@ -120,8 +120,8 @@ class RolledFiles(Output):
     part_bytes = 256 << 20
 
     def __init__(self, folder: Path, stream: str, updates: bool) -> None:
-        self._folder = folder / stream
-        self.name = _identify(self._folder, "updates" if updates else "final")
+        self.folder = folder / stream
+        self.name = identify(self.folder, "updates" if updates else "final")
         self.channel = Channel(stream, updates)
         self._part: _Appender | None = None
         self._start, self._begun = 0, time.monotonic()
@@ -133,7 +133,7 @@ class RolledFiles(Output):
             self._part = _Appender(parts[self._start])
         self.position = self._end if position is None else position
         if self._part and (position is None or self._end < position):
-            _log.warning("The rows in %s do not lead up to this state's. Going on in a new part.", self._folder)
+            _log.warning("The rows in %s do not lead up to this state's. Going on in a new part.", self.folder)
             self._roll()
 
     def write(self, parts: Sequence[Data]) -> None:
@@ -151,7 +151,7 @@ class RolledFiles(Output):
     def recovered(self) -> None:
         if self.position < self._end:
             raise StateError(
-                f"{self._folder} has {self._end - self.position} bytes of rows that this state never wrote. If the "
+                f"{self.folder} has {self._end - self.position} bytes of rows that this state never wrote. If the "
                 "state is from a backup, restore the sink's folder from the same backup, or move it away."
             )
 
@@ -165,7 +165,7 @@ class RolledFiles(Output):
             self._part.close()
 
     def parts(self) -> dict[int, Path]:
-        return disk.numbered(self._folder, _SUFFIX)
+        return disk.numbered(self.folder, _SUFFIX)
 
     @property
     def _end(self) -> int:
@@ -178,7 +178,7 @@ class RolledFiles(Output):
         self.position, data = self.position + earlier, data[earlier:]
         written = self._part.read(self.position - self._start, len(data)) if data else b""
         if written != data[: len(written)].tobytes():
-            _log.warning("The end of %s did not survive the crash, and is written again.", self._folder)
+            _log.warning("The end of %s did not survive the crash, and is written again.", self.folder)
             self._part.truncate(self.position - self._start)
             return data
         self.position += len(written)
@@ -188,5 +188,5 @@ class RolledFiles(Output):
         self.sync()
         with self._rolling:
             self.close()
-            self._part = _Appender(disk.numbered_path(self._folder, self.position, _SUFFIX))
+            self._part = _Appender(disk.numbered_path(self.folder, self.position, _SUFFIX))
             self._start, self._begun = self.position, time.monotonic()

@@ -13,7 +13,7 @@ from routing.kernel import Bytes, Floats, Ints, Rows, helper, kernel
 from routing.machine import as_float, byte, put_byte, put_word, unsigned_divide, word
 from routing.schema import Kind, Schema
 from routing.text import NO_TEXT, NULL, RAW, HeapWriter, heap_of, length_of, new_heap, put_text, start_of
-from routing.times import FIRST_TIME, SECOND, put_datetime
+from routing.times import FIRST_TIME, SECOND, put_datetime, rfc3339
 
 _QUOTE, _COMMA, _CLOSE_ARRAY, _T = b'",]T'
 _NULL, _END = (int.from_bytes(text, "little") for text in (b"null", b"}\n"))
@@ -162,6 +162,12 @@ def row_head(channel: Channel, op: Op, rev: int) -> dict[str, str | int]:
     if channel.updates:
         head |= {"op": op.value} if op is Op.HORIZON else {"op": op.value, "rev": rev}
     return head
+
+
+def global_mark(channel: Channel, horizon: int) -> bytes:
+    """Empty if the horizon is no time."""
+    time = rfc3339(horizon)
+    return orjson.dumps(row_head(channel, Op.HORIZON, 0) | {"time": time}) + b"\n" if time else b""
 
 
 def encode(change: Change, channel: Channel, rev: int) -> Bytes:

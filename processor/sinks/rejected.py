@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def rejected_rows(entry: Entry, verdicts: Bytes) -> Iterator[dict[str, Any]]:
     batch, now = entry.batch, rfc3339(entry.now)
     rows = np.flatnonzero(verdicts >= Verdict.MALFORMED)
     rows = rows[batch.spans[rows, 0].argsort(kind="stable")]
-    lines, contents = _Lines(batch), Contents(batch)
+    places, contents = _Places(batch), Contents(batch)
     for row, start, (entity, received) in zip(
         rows.tolist(), batch.spans[rows, 0].tolist(), batch.records[rows][:, [ENTITY, RECEIVED]].tolist(), strict=True
     ):
@@ -43,27 +44,32 @@ def rejected_rows(entry: Entry, verdicts: Bytes) -> Iterator[dict[str, Any]]:
             "detail": detail(batch, verdicts, row),
             **({"input": entry.side} if entry.side else {}),
             "source": batch.origin.source,
-            "line": lines.at(start),
+            **places.at(start),
             "received": rfc3339(received),
             "record": contents.of(row),
         }
 
 
-class _Lines:
-    """Line numbers, asked for in order of position."""
+class _Places:
+    """Where records came from, asked for in order of position."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._starts = [start for start, _ in batch.origin.documents]
+        self._starts = batch.origin.documents[:, 0].tolist()
         self._position, self._line = -1, 0
 
-    def at(self, position: int) -> int:
-        origin = self._batch.origin
-        start, line = origin.documents[bisect_right(self._starts, position) - 1]
+    def at(self, position: int) -> dict[str, Any]:
+        origin, document = self._batch.origin, bisect_right(self._starts, position) - 1
+        start, line = origin.documents[document].tolist()
+        if origin.partitions:
+            _, topic, number = origin.partitions[bisect_right(origin.partitions, document, key=itemgetter(0)) - 1]
+            return {"topic": topic, "partition": number, "offset": line}
+        if line == NULL:  # A lane has only its share of the upload.
+            return {"line": None}
         if origin.content:
-            return line + position
+            return {"line": line + position}
         if self._position < start:
             self._position, self._line = start, line
         self._line += count_lines(self._batch.text, self._position, position)
         self._position = position
-        return self._line
+        return {"line": self._line}

@@ -31,7 +31,7 @@ class FollowedFile:
     def __init__(self, path: Path, fields: FieldMap, engine: Engine) -> None:
         self._path, self._fields, self._engine = path, fields, engine
         self._partition = f"file:{path}"
-        self._position = engine.router.progress.positions.get(self._partition)
+        self._position = engine.router.positions.get(self._partition)
         self._file: BufferedReader | None = None
         self._reader: TextReader | None = None
         #: What was there on opening is in no known order.

@@ -16,7 +16,7 @@ from processor.decode.spellings import TimeReader
 from processor.sources.text import entity_of_file
 from routing.errors import InputError
 from routing.kernel import Bytes, Ints
-from routing.records import START, UPLOAD, Batch, Origin
+from routing.records import START, UPLOAD, Batch, Origin, one_document
 from routing.schema import Kind
 from routing.text import NO_TEXT, references
 
@@ -78,7 +78,7 @@ class ParquetReader:
         records[:, FIRST_CELL] = records[:, START] * len(read)
         records[:, END_CELL] = records[:, FIRST_CELL] + len(read)
         scanned = Scanned(np.concatenate([*texts, NO_TEXT]), self.names, cells.reshape(-1, 2), records, 0)
-        origin = Origin(self.name, [(0, first + 1)], content=lambda row: _content(table, row))
+        origin = Origin(self.name, one_document(first + 1), content=lambda row: _content(table, row))
         return self._decoder.decode(scanned, origin, now)
 
     def _all_times(self) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ from processor.decode.spellings import TimeReader
 from processor.sources.layout import Layout
 from routing.kernel import Bytes, ints
 from routing.machine import PADDING
-from routing.records import Batch, Origin
+from routing.records import Batch, Origin, one_document
 
 CHUNK_BYTES = 4 << 20
 #: A longer record is cut there, and rejected in pieces.
@@ -76,7 +76,7 @@ class TextReader:
             if self.at_end:
                 return None
             size = 2 * len(data)
-        origin = Origin(self.name, [(0, self._line)], self._layout.header, self._layout.separator)
+        origin = Origin(self.name, one_document(self._line), self._layout.header, self._layout.separator)
         self.offset += scanned.consumed
         self._line += count_lines(text, 0, scanned.consumed)
         return self._decoder.decode(scanned, origin, now)

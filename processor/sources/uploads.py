@@ -2,22 +2,19 @@
 
 import asyncio
 from collections import deque
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from processor.decode.decoder import Decoder
+from processor.core import Core, Hold
+from processor.decode.documents import DocumentDecoder
 from processor.decode.fields import FieldMap
-from processor.decode.json_scan import JsonScanner
-from processor.decode.spellings import TimeReader
-from processor.engine import Engine
 from processor.sinks.rejected import detail
 from routing.clock import Backlog
-from routing.kernel import Bytes
+from routing.kernel import Bytes, ints
 from routing.records import REJECTIONS, START, Batch, Origin, Verdict
 from routing.router import Parcel
-from routing.text import heap_of
 
 #: Bytes of uploads that may wait, and that one batch may have.
 PILE_BYTES = 32 << 20
@@ -42,34 +39,36 @@ class Upload(NamedTuple):
 
 
 class Uploads:
-    def __init__(self, fields: FieldMap, engine: Engine, grace: int) -> None:
-        self._engine, self._grace, self._side = engine, grace, fields.input
+    def __init__(self, fields: FieldMap, core: Core, grace: int) -> None:
+        self._core, self._grace, self._side = core, grace, fields.input
         self._partition = f"http:{self._side}" if self._side else "http"
-        self._scanner, self._decoder = JsonScanner(), Decoder(fields, TimeReader(fields.settings.time_format))
+        self._decoder = DocumentDecoder(fields)
         self._pile: deque[Upload] = deque()
         self._unanswered: deque[list[Upload]] = deque()
         self.waiting_bytes = self.refused = 0
         self._arrived, self._closed = asyncio.Event(), False
-        engine.router.clock.report(self._partition, Backlog.NONE)
-        if engine.router.clock.has_read(self._partition):
-            self._hold("devices may have a backlog from before the restart")
+        core.report(self._partition, Backlog.NONE)
+        core.hold(Hold("devices may have a backlog from before the restart", grace, self._partition))
 
     def take(self, body: bytes, *, backfill: bool) -> asyncio.Future[dict[str, Any]]:
         """The future has the receipt, once the records are durable and their rows are written."""
         if self._closed:
             raise StoppingError
         if self._pile and self.waiting_bytes + len(body) > PILE_BYTES:
-            self.refused += 1
-            self._hold("devices may have a backlog from refused load")
+            self.note_refusal()
             raise FullError
         if backfill:
             self._hold("a backfill")
-        upload = Upload(body, self._engine.setup.now(), backfill, asyncio.get_running_loop().create_future())
+        upload = Upload(body, self._core.setup.now(), backfill, asyncio.get_running_loop().create_future())
         self._pile.append(upload)
         self.waiting_bytes += len(body)
-        self._engine.router.clock.report(self._partition, Backlog.ORDERED)
+        self._core.report(self._partition, Backlog.ORDERED)
         self._arrived.set()
         return upload.receipt
+
+    def note_refusal(self) -> None:
+        self.refused += 1
+        self._hold("devices may have a backlog from refused load")
 
     def close(self) -> None:
         """`run` returns once all that was taken is in the journal."""
@@ -99,32 +98,31 @@ class Uploads:
 
     async def _submit(self, uploads: list[Upload]) -> None:
         self._unanswered.append(uploads)
-        batch = await self._engine.off_loop(self._decode, uploads)
+        batch = await asyncio.to_thread(self._decode, uploads)
         if uploads[0].backfill:
             self._hold("a backfill")
         self.waiting_bytes -= sum(len(upload.body) for upload in uploads)
         backlog = Backlog.ORDERED if self._pile else Backlog.NONE
-        verdicts = await self._engine.submit(Parcel(self._partition, batch, backlog, side=self._side))
+        verdicts = await self._core.submit(Parcel(self._partition, batch, backlog, side=self._side))
         verdicts.add_done_callback(lambda done: _answer(self._unanswered.popleft(), batch, done.result()))
 
     def _decode(self, uploads: list[Upload]) -> Batch:
-        starts = list(accumulate((len(upload.body) + 1 for upload in uploads), initial=0))
-        text = heap_of(b"\0".join(upload.body for upload in uploads))
-        scanned = self._scanner.scan(text, np.array(starts[1:]) - 1, True)
+        bodies, now = [upload.body for upload in uploads], self._core.setup.now()
         received = None if uploads[0].backfill else np.array([upload.received for upload in uploads])
-        origin = Origin(self._partition, [(start, 1) for start in starts[:-1]])
-        return self._decoder.decode(scanned, origin, self._engine.setup.now(), received)
+        return self._decoder.decode(bodies, ints(len(bodies), 1), Origin(self._partition), now, received)
 
     def _hold(self, reason: str) -> None:
-        self._engine.router.clock.hold(reason, self._engine.setup.now() + self._grace)
+        self._core.hold(Hold(reason, self._grace))
 
 
 def _answer(uploads: list[Upload], batch: Batch, verdicts: Bytes) -> None:
-    owners = np.searchsorted([start for start, _ in batch.origin.documents], batch.spans[:, START], "right") - 1
+    owners = batch.origin.documents_at(batch.spans[:, START])
     counts = np.bincount(owners * len(Verdict) + verdicts, minlength=len(uploads) * len(Verdict))
     firsts = owners.searchsorted(np.arange(len(uploads) + 1)).tolist()
     for number, (upload, count) in enumerate(zip(uploads, counts.reshape(len(uploads), -1).tolist(), strict=True)):
         receipt: dict[str, Any] = {"accepted": count[Verdict.ACCEPTED], "duplicates": count[Verdict.DUPLICATE]}
+        if count[Verdict.PENDING]:
+            receipt["queued"] = count[Verdict.PENDING]
         receipt["rejected"] = {reason.name.lower(): count[reason] for reason in REJECTIONS if count[reason]}
         if receipt["rejected"]:
             own = verdicts[firsts[number] : firsts[number + 1]]

@@ -72,11 +72,13 @@ class DaemonProcess:
         return self
 
     def start(self, *command, **settings):
+        return self.launch(*command, **settings).await_ready()
+
+    def await_ready(self):
         def ready():
             assert self.process.poll() is None, self.log
             return re.search(r"Ready on http://\S+:(\d+)", self.log)
 
-        self.launch(*command, **settings)
         self.port = int(eventually(ready, 180)[1])
         return self
 

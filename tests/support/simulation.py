@@ -67,6 +67,7 @@ class Simulation:
         hangouts = {"density": "STB_GH7_1MIN", "min_events": rule["min_events"], "dwell": f"{rule['dwell_ms']}ms"}
         join = {"how": self.how, "lower": f"{self.bounds[0]}s", "upper": f"{self.bounds[1]}s"}
         return {
+            "streams": self.streams,
             "joins": {
                 "tagged": join | {"right": "notes", "on": ["tag"]},
                 "paired": join | {"left": {"tag": "t"}, "right": {"ax": 1}},

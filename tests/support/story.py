@@ -13,7 +13,7 @@ from processor.plan import make_setup
 from processor.sinks.files import RolledFiles
 from routing.clock import Backlog
 from routing.kernel import ints
-from routing.records import Origin, Verdict
+from routing.records import Origin, Verdict, one_document
 from routing.router import Parcel
 from routing.text import heap_of
 from routing.times import SECOND
@@ -23,7 +23,7 @@ from tests.support.rows import START, Table, jsonl, read_rows
 def batch_of(records, fields, now):
     text = jsonl(records)
     scanned = JsonScanner().scan(heap_of(text), ints(1, len(text)), True)
-    return Decoder(fields, TimeReader(None)).decode(scanned, Origin("test", [(0, 1)]), now)
+    return Decoder(fields, TimeReader(None)).decode(scanned, Origin("test", one_document(1)), now)
 
 
 class Story:

@@ -1,0 +1,129 @@
+"""Writes to the journal topic, at least once. Lanes know a Kafka message that comes again by its offset."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection
+
+import numpy as np
+from aiokafka.admin import NewTopic
+from aiokafka.errors import TopicAlreadyExistsError, for_code
+
+from processor.cluster.messages import Message, Terms
+from processor.cluster.shares import lanes_of, share
+from processor.core import Hold
+from processor.kafka.clients import ASKING, Brokers, partitions_of, within
+from processor.links import OutageError
+from processor.plan import Setup
+from processor.settings import ClusterSettings
+from routing.clock import clock_of
+from routing.errors import SettingsError
+from routing.records import Verdict, empty_batch, record_schema
+from routing.router import Parcel
+from routing.times import BEGINNING
+
+MESSAGE_BYTES = 96 << 20
+_WRITE_SECONDS = 15.0
+_LIFETIME_WRITES = 1 << 30
+_TOPIC = {
+    "retention.ms": "-1",  # Each lane deletes what its checkpoint has passed.
+    "retention.bytes": "-1",
+    "cleanup.policy": "delete",
+    "segment.bytes": str(2 * MESSAGE_BYTES),
+    "segment.ms": "600000",
+    "max.message.bytes": str(MESSAGE_BYTES),
+    "message.timestamp.type": "LogAppendTime",  # So the lanes have one wall clock.
+}
+
+
+def journal_topic(cluster: ClusterSettings) -> str:
+    return f"{cluster.group}.journal"
+
+
+async def ensure_topic(brokers: Brokers, cluster: ClusterSettings) -> None:
+    topic = journal_topic(cluster)
+    async with brokers.admin() as admin:
+        try:
+            partitions = await partitions_of(admin, [topic], known=False)
+        except OutageError:
+            replicas = min(len((await within(ASKING, admin.describe_cluster()))["brokers"]), 3)
+            wanted = NewTopic(topic, cluster.lanes, replicas, topic_configs=_TOPIC)
+            code = (await within(ASKING, admin.create_topics([wanted]))).topic_errors[0][1]
+            if code not in (0, TopicAlreadyExistsError.errno):
+                raise for_code(code)(topic) from None
+            await asyncio.sleep(0.5)
+            partitions = await partitions_of(admin, [topic], known=False)
+    if len(partitions) != cluster.lanes:
+        raise SettingsError(f"cluster.lanes is {cluster.lanes}, but {topic} was made with {len(partitions)}.")
+
+
+class JournalWriter:
+    def __init__(self, brokers: Brokers, cluster: ClusterSettings, setup: Setup, sources: Collection[str]) -> None:
+        self._brokers, self._cluster, self._setup = brokers, cluster, setup
+        self._terms = Terms(setup.rules, setup.side_lateness, tuple(sources))
+        kept = [(None, setup.plan.kept), *((side.name, side.kept) for side in setup.plan.sides)]
+        self._texts = {side: record_schema(columns).texts for side, columns in kept}
+        #: What every lane is told with its next message: the clock of this node's uploads, and the holds.
+        self._clocks: dict[str, int] = {}
+        self._holds: list[dict[tuple[str, str | None], Hold]] = [{} for _ in range(cluster.lanes)]
+        self._jobs: deque[tuple[dict[int, bytes], asyncio.Future[None]]] = deque()
+        self._arrived = asyncio.Event()
+
+    def hold(self, hold: Hold) -> None:
+        for holds in self._holds:
+            holds[hold.reason, hold.partition] = hold
+
+    async def write(self, parcel: Parcel) -> None:
+        """Returns once every share is durable, however long that takes."""
+        shares, clocks = await asyncio.to_thread(self._split, parcel)
+        await self._send({lane: own._replace(clocks=clocks) for lane, own in shares.items()}, ())
+        for name in clocks if not parcel.readings else ():
+            self._clocks[name] = max(self._clocks.get(name, BEGINNING), clocks[name])
+
+    async def tick(self, owned: Collection[int]) -> None:
+        """A lane's owner has it sweep."""
+        parcel = Parcel("http", empty_batch(), clocks=dict(self._clocks))
+        await self._send(dict.fromkeys(range(self._cluster.lanes), parcel), owned)
+
+    async def run(self, sound: Callable[[], None]) -> None:
+        options = {"compression_type": "lz4", "max_request_size": 2**31 - 1}
+        topic = journal_topic(self._cluster)
+        async with self._brokers.producer(**options) as producer:
+            for _ in range(_LIFETIME_WRITES):
+                while not self._jobs:
+                    self._arrived.clear()
+                    await self._arrived.wait()
+                messages, done = self._jobs[0]
+                async with asyncio.timeout(_WRITE_SECONDS if sum(map(len, messages.values())) >> 20 else ASKING):
+                    sends = [await producer.send(topic, data, partition=lane) for lane, data in messages.items()]
+                    await asyncio.gather(*sends)
+                sound()
+                self._jobs.popleft()
+                if not done.done():
+                    done.set_result(None)
+        raise OutageError("its producer is being renewed")
+
+    def _split(self, parcel: Parcel) -> tuple[dict[int, Parcel], dict[str, int]]:
+        batch, count = parcel.batch, self._cluster.lanes
+        if not len(batch):
+            return dict.fromkeys(range(count) if parcel.readings else (), parcel), {}
+        lanes, shares, edges = lanes_of(batch, count), {}, np.cumsum([0, *(own.rows for own in parcel.readings)])
+        for lane in range(count):
+            own = (batch.verdicts == Verdict.PENDING) | (lanes == lane) if parcel.side else lanes == lane
+            part, rows = share(batch, own, self._texts[parcel.side])
+            sizes = np.diff(rows.searchsorted(edges)).tolist()
+            readings = [reading._replace(rows=size) for reading, size in zip(parcel.readings, sizes, strict=True)]
+            if len(part) or readings:
+                shares[lane] = parcel._replace(batch=part, readings=readings)
+        now, max_future = self._setup.now(), self._terms.rules.max_future
+        return shares, {
+            name: clock_of(batch, rows, now, max_future) for name, rows in parcel.parts() if not parcel.side
+        }
+
+    async def _send(self, parcels: dict[int, Parcel], sweeping: Collection[int]) -> None:
+        messages = {}
+        for lane, parcel in parcels.items():
+            messages[lane] = Message(parcel, self._terms, tuple(self._holds[lane].values()), lane in sweeping).encode()
+            self._holds[lane] = {}
+        self._jobs.append((messages, done := asyncio.get_running_loop().create_future()))
+        self._arrived.set()
+        await done

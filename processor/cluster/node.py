@@ -1,0 +1,223 @@
+"""One daemon of a cluster: it journals what it reads, and runs the lanes that the group gives it."""
+
+import asyncio
+import functools
+import shutil
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+import orjson
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
+
+from checkpoints.folder import StateFolder
+from processor.cluster.journal import JournalWriter, ensure_topic, journal_topic
+from processor.cluster.lane import Context, Lane, bookmark_group
+from processor.cluster.storage import Storage
+from processor.core import Core, Hold
+from processor.daemon import PARTING_SECONDS, TICK_SECONDS, Daemon
+from processor.decode.fields import FieldMaps
+from processor.engine import Engine, check_fit
+from processor.horizon_report import horizon_report
+from processor.kafka.clients import Brokers
+from processor.kafka.pump import read_bookmarks
+from processor.kafka.source import KafkaSource, group_options, source_name
+from processor.links import Links
+from processor.plan import make_setup
+from processor.settings import Settings
+from processor.sinks.output import Channel
+from processor.sources.uploads import Uploads
+from processor.streams import sink_streams
+from processor.waiting import finish_within, ready, task_group
+from routing.errors import SettingsError
+from routing.kernel import Bytes
+from routing.router import Parcel
+from routing.times import BEGINNING, rfc3339
+
+_JOURNAL_LINK = "cluster's journal"
+_WATCH_SECONDS = 0.25
+#: A lane that has failed waits so long, in which the group will have said whether it is still ours.
+_RETRY_SECONDS = 3.0
+_HANDOVER_SECONDS = 20.0
+
+
+class _Member(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Of a consumer that reads nothing, and is there to be given partitions."""
+
+    def __init__(self, consumer: AIOKafkaConsumer, assign: Callable[[set[int]], None]) -> None:
+        self._consumer, self._assign = consumer, assign
+
+    def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        """Lanes run on, since most will stay. A new owner fences any that do not."""
+
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        self._consumer.pause(*assigned)
+        self._assign({own.partition for own in assigned})
+
+
+class Node(Core):
+    def __init__(self, settings: Settings, folder: StateFolder, url: str, tasks: asyncio.TaskGroup) -> None:
+        assert settings.cluster
+        self._cluster = cluster = settings.cluster
+        channels = [Channel(own, s.emit == "updates") for s in settings.sinks for own in sink_streams(settings, s)]
+        if not any(channel.stream == "rejected" for channel in channels):
+            raise SettingsError("One of a cluster's sinks must take the stream 'rejected', so that nothing is lost.")
+        setup = make_setup(settings, channels, provisional=True)
+        plan = replace(setup.plan, memory=setup.plan.memory // cluster.lanes)
+        self.setup = replace(setup, plan=plan, shards=1, journalled=False)
+        brokers, storage = Brokers(settings.sinks[0]), Storage(cluster.storage, cluster.group)
+        self._context = Context(settings, cluster, self.setup, brokers, storage, url, self.horizons)
+        sources = [source_name(topic) for source in settings.sources for topic in source.topic]
+        self.links, self._journal = Links(), JournalWriter(brokers, cluster, self.setup, sources)
+        self._folder, self._tasks, self._url = folder, tasks, url
+        self._lanes: dict[int, tuple[Lane, asyncio.Task[None]]] = {}
+        self._leaving: dict[int, asyncio.Task[None]] = {}
+        self._bookmarks: dict[int, dict[str, Any]] = {}
+        self._prepared, self._stopping = asyncio.Event(), False
+
+    async def submit(self, parcel: Parcel) -> asyncio.Future[Bytes]:
+        await self._journal.write(parcel)
+        return ready(parcel.batch.verdicts)
+
+    def hold(self, hold: Hold) -> None:
+        self._journal.hold(hold)
+
+    def refusal(self) -> str | None:
+        return self.links.states.get(_JOURNAL_LINK)
+
+    def engines(self) -> Mapping[int | None, Engine]:
+        return {number: lane.engine for number, (lane, _) in sorted(self._lanes.items()) if lane.engine}
+
+    def horizons(self) -> dict[str, int]:
+        streams = ["events", *(operator.name for operator in self.setup.plan.operators)]
+        return {stream: min(self._horizon(lane, stream) for lane in range(self._cluster.lanes)) for stream in streams}
+
+    def horizon_report(self) -> dict[str, Any]:
+        """A lane is a shard. What holds one back is known to its own node."""
+        local, lanes = {lane: horizon_report(own) for lane, own in self.engines().items()}, range(self._cluster.lanes)
+
+        def described(lane: int, stream: str) -> dict[str, Any]:
+            holder = {"node": self._bookmarks.get(lane, {}).get("node")}
+            holder |= local[lane]["global"][stream]["held_by"] if lane in local else {}
+            return {"time": rfc3339(self._horizon(lane, stream)), "held_by": holder | {"shard": lane}}
+
+        streams = list(self.horizons())
+        return {
+            "global": {own: described(min(lanes, key=lambda lane: self._horizon(lane, own)), own) for own in streams},
+            "shards": [
+                {"shard": lane, "streams": {own: described(lane, own) for own in streams}}
+                | {part: local[lane][part] for part in ("inputs", "stream_clock") if lane in local}
+                for lane in lanes
+            ],
+        }
+
+    def start(self) -> list[asyncio.Task[None]]:
+        jobs = {_JOURNAL_LINK: self._write, "cluster's group": self._take_part, "cluster's horizon": self._watch}
+        return [*(self.keep(name, job) for name, job in jobs.items()), self._tasks.create_task(self._keep_ticking())]
+
+    def keep(self, name: str, attempt: Callable[[Callable[[], None]], Any]) -> asyncio.Task[None]:
+        return self._tasks.create_task(self.links.keep(name, attempt))
+
+    async def hand_over(self) -> None:
+        self._stopping = True
+        for lane, _ in self._lanes.values():
+            lane.stop.set()
+        patience = PARTING_SECONDS if self.refusal() else _HANDOVER_SECONDS
+        await finish_within(patience, [*(task for _, task in self._lanes.values()), *self._leaving.values()])
+
+    def _assign(self, numbers: set[int]) -> None:
+        """Only starts and cancels tasks, so that a long restore holds up no heartbeat."""
+        for number in self._lanes.keys() - numbers:
+            self._leaving[number] = self._lanes.pop(number)[1]
+            self._leaving[number].cancel()
+        for number in numbers - self._lanes.keys() if not self._stopping else ():
+            lane = Lane(number, self._context, self._folder.path / "lanes" / str(number))
+            self._lanes[number] = lane, self._tasks.create_task(self._own(lane, self._leaving.pop(number, None)))
+
+    async def _own(self, lane: Lane, previous: asyncio.Task[None] | None) -> None:
+        try:
+            if previous:
+                await asyncio.wait([previous])
+            await self.links.keep(f"lane {lane.number}", lane.own, _RETRY_SECONDS)
+        finally:
+            if previous:  # Even if this one is cancelled too, the next must not begin before both have ended.
+                await asyncio.wait([previous])
+            if lane.number not in self._lanes:
+                shutil.rmtree(lane.path, ignore_errors=True)
+
+    def _horizon(self, lane: int, stream: str) -> int:
+        return int(self._bookmarks.get(lane, {}).get("horizons", {}).get(stream, BEGINNING))
+
+    async def _write(self, sound: Callable[[], None]) -> None:
+        if not self._prepared.is_set():
+            await asyncio.to_thread(self._agree)
+            await ensure_topic(self._context.brokers, self._cluster)
+            self._prepared.set()
+        await self._journal.run(sound)
+
+    def _agree(self) -> None:
+        """A node with other settings must not write to the journal."""
+        storage, shape = self._context.storage, self.setup.shape | {"cluster.lanes": self._cluster.lanes}
+        if stored := storage.get("settings.json"):
+            check_fit(storage.name, orjson.loads(stored), orjson.loads(orjson.dumps(shape)))
+        else:
+            storage.put("settings.json", orjson.dumps(shape))
+
+    async def _take_part(self, sound: Callable[[], None]) -> None:
+        await self._prepared.wait()
+        options = group_options(self._cluster.group, self._cluster.session)
+        strategy = {"partition_assignment_strategy": [StickyPartitionAssignor], "auto_offset_reset": "latest"}
+        async with self._context.brokers.consumer(**options | strategy) as consumer:
+            consumer.subscribe([journal_topic(self._cluster)], listener=_Member(consumer, self._assign))
+            while True:
+                await consumer.getmany(timeout_ms=500)
+                sound()
+
+    async def _watch(self, sound: Callable[[], None]) -> None:
+        async with self._context.brokers.admin() as admin:
+            while True:
+                for own, bookmark in (await read_bookmarks(admin, bookmark_group(self._cluster))).items():
+                    if bookmark["serial"] > self._bookmarks.get(own.partition, {}).get("serial", 0):
+                        self._bookmarks[own.partition] = bookmark
+                sound()
+                await asyncio.sleep(_WATCH_SECONDS)
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            await self._journal.tick(set(self._lanes))
+            await asyncio.sleep(TICK_SECONDS)
+
+
+@asynccontextmanager
+async def joined(settings: Settings, folder: StateFolder, url: str) -> AsyncIterator[Daemon]:
+    """Leaving checkpoints this node's lanes, and then lets the group give them away."""
+    assert settings.cluster
+    async with task_group() as tasks:
+        node, stop = Node(settings, folder, url, tasks), asyncio.Event()
+        fields = FieldMaps(settings, node.setup.plan)
+        uploads = {name: Uploads(own, node, settings.clock.grace) for name, own in fields.items()}
+        sources = [
+            KafkaSource(
+                own,
+                fields[own.input],
+                node,
+                shared=group_options(f"{settings.cluster.group}.{min(own.topic)}", settings.cluster.session),
+            )
+            for own in settings.sources
+        ]
+        background = node.start()
+        readers = [node.keep(own.name, functools.partial(own.read, stop)) for own in sources]
+        readers += [tasks.create_task(own.run()) for own in uploads.values()]
+        try:
+            yield Daemon(settings, node, uploads, node.links, sources)
+            stop.set()
+            for own in uploads.values():
+                own.close()
+            await finish_within(PARTING_SECONDS, readers)
+            await node.hand_over()
+            await finish_within(0, background)
+        finally:
+            for own in uploads.values():
+                own.abandon()

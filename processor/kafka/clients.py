@@ -1,0 +1,129 @@
+"""aiokafka's clients, with safe options and with deadlines, since some of them would retry for ever."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, TypeVar
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.errors import KafkaConnectionError, KafkaError, for_code
+from aiokafka.helpers import create_ssl_context
+
+from processor.links import OutageError
+from processor.settings import KafkaSettings
+from routing.errors import SettingsError
+
+_T = TypeVar("_T")
+#: Seconds for a broker to answer a question, to take a write, and for a client to close.
+ASKING, WRITING, _CLOSING = 5.0, 30.0, 2.0
+
+logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # It logs every retry. `Links` says each cause once.
+
+
+async def within(seconds: float, work: Awaitable[_T]) -> _T:
+    async with asyncio.timeout(seconds):
+        return await work
+
+
+class Brokers:
+    """A failure of a client, while it is in use, comes out as an `OutageError`."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
+        self.name, self._addresses = ",".join(settings.brokers), list(settings.brokers)
+        secure = settings.tls or settings.ca_file or settings.cert_file
+        self._options: dict[str, Any] = {
+            "client_id": "tarry",
+            "security_protocol": "SASL_" * bool(settings.sasl) + ("SSL" if secure else "PLAINTEXT"),
+        }
+        if secure:
+            try:
+                files = {"cafile": settings.ca_file, "certfile": settings.cert_file, "keyfile": settings.key_file}
+                self._options["ssl_context"] = create_ssl_context(**files)
+            except ssl.SSLError as error:
+                raise SettingsError(f"The certificates for {self.name} cannot be read: {error.reason}.") from None
+        if settings.sasl and settings.password:
+            self._options |= {"sasl_mechanism": settings.sasl, "sasl_plain_username": settings.username}
+            self._options["sasl_plain_password"] = settings.password.get_secret_value()
+
+    @asynccontextmanager
+    async def consumer(self, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
+        safe = {"enable_auto_commit": False, "auto_offset_reset": "none", "isolation_level": "read_committed"}
+        consumer = AIOKafkaConsumer(bootstrap_servers=self._addresses, **self._options | safe | options)
+        async with self._started(consumer, consumer.stop):
+            yield consumer
+
+    @asynccontextmanager
+    async def producer(self, **options: Any) -> AsyncIterator[AIOKafkaProducer]:
+        """Leaving commits nothing: an open transaction is aborted by the next producer with its ID."""
+        producer = AIOKafkaProducer(
+            bootstrap_servers=self._addresses, enable_idempotence=True, **self._options | options
+        )
+        async with self._started(producer, producer.stop):
+            yield producer
+
+    @asynccontextmanager
+    async def admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
+        admin = AIOKafkaAdminClient(bootstrap_servers=self._addresses, **self._options)
+        async with self._started(admin, admin.close):
+            yield admin
+
+    @asynccontextmanager
+    async def _started(self, client: Any, stop: Any) -> AsyncIterator[None]:
+        try:
+            with self.failures():
+                try:
+                    await within(WRITING, client.start())
+                except KafkaConnectionError:
+                    await within(ASKING, self._probe())
+                    raise
+                yield
+        finally:
+            with suppress(Exception):
+                await within(_CLOSING, stop())
+            await _abandon(client)
+
+    @contextmanager
+    def failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (KafkaError, ConnectionError, ssl.SSLError) as error:
+            raise OutageError(f"Kafka at {self.name}: {error}") from None
+        except TimeoutError:
+            raise OutageError(f"Kafka at {self.name} does not answer") from None
+
+    async def _probe(self) -> None:
+        """Raises the cause, such as a wrong password, which a client that cannot start keeps to itself."""
+        host, port, _ = min(collect_hosts(self._addresses))
+        try:
+            (await create_conn(host, port, **self._options)).close()
+        except OSError as error:
+            raise KafkaConnectionError(error.strerror or repr(error)) from None
+
+
+async def _abandon(client: Any) -> None:
+    """Ends what a `stop` that was cut short has left. aiokafka has no public way to."""
+    for owner, name in (
+        ("_sender", "sender_task"),
+        ("_coordinator", "_coordination_task"),
+        ("_fetcher", "_fetch_task"),
+    ):
+        if task := getattr(getattr(client, owner, None), name, None):
+            task.cancel()
+    with suppress(Exception):
+        await within(_CLOSING, (getattr(client, "_client", None) or client.client).close())
+
+
+async def partitions_of(admin: AIOKafkaAdminClient, topics: Iterable[str], *, known: bool) -> list[TopicPartition]:
+    """Asking for a topic by name may create it, so only those `known` to exist are."""
+    topics = list(topics)
+    found = {own["topic"]: own for own in await within(ASKING, admin.describe_topics(topics if known else None))}
+    for topic in topics:
+        if topic not in found:
+            raise OutageError(f"the topic {topic!r} does not exist, or is not ours to read")
+        if code := found[topic]["error_code"]:
+            raise for_code(code)(topic)
+    return [TopicPartition(topic, number) for topic in topics for number in range(len(found[topic]["partitions"]))]

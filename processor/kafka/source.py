@@ -1,0 +1,202 @@
+"""The `kafka` source. It works in rounds: survey the partitions' ends, fetch, and submit one batch.
+
+A round begins only when the last is durable. That order is what lets the stream clock trust a partition
+that is found caught up, and it means that no offset is committed while its message is still in work.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import KafkaError, OffsetOutOfRangeError, RecordTooLargeError
+
+from processor.core import Core
+from processor.decode.fields import FieldMap
+from processor.kafka.clients import ASKING, Brokers, partitions_of, within
+from processor.kafka.messages import MessageDecoder
+from processor.settings import SourceSettings
+from routing.clock import Reading
+from routing.errors import InputError
+from routing.records import empty_batch
+from routing.router import Parcel
+
+_log = logging.getLogger("tarry")
+_SURVEY_SECONDS, _COMMIT_SECONDS = 0.2, 1.0
+_ROUND_MESSAGES = 1 << 15
+_FETCH = {"fetch_max_bytes": 8 << 20, "max_partition_fetch_bytes": 2 << 20, "fetch_max_wait_ms": 100}
+
+
+def source_name(topic: str) -> str:
+    return f"kafka:{topic}"
+
+
+def group_options(group: str, session: int) -> dict[str, Any]:
+    """For a consumer that shares its topics."""
+    timeouts = {"session_timeout_ms": session // 1000, "heartbeat_interval_ms": min(session // 5000, 1000)}
+    return {"group_id": group, "metadata_max_age_ms": 2000, **timeouts}
+
+
+class KafkaSource:
+    """Alone, it reads every partition, on from the state's `positions`. In a cluster, `shared` are the options
+    of a group, which deals the partitions out and holds the offsets.
+    """
+
+    def __init__(
+        self,
+        settings: SourceSettings,
+        fields: FieldMap,
+        core: Core,
+        *,
+        positions: Mapping[str, Any] | None = None,
+        shared: Mapping[str, Any] | None = None,
+        congested: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.name = f"Kafka source {','.join(settings.topic)}"
+        self.settings, self.core, self.shared, self.congested = settings, core, shared, congested
+        self.positions, self.side = {} if positions is None else positions, fields.input
+        self.decoder, self._brokers = MessageDecoder(fields, settings.use_timestamp), Brokers(settings)
+        #: For each partition being read, how many offsets are left.
+        self.lags: dict[TopicPartition, int] = {}
+
+    async def read(self, stop: asyncio.Event, sound: Callable[[], None]) -> None:
+        options = _FETCH | dict(self.shared or {"group_id": self.settings.group})
+        async with (
+            self._brokers.admin() as admin,
+            # On a connection of its own, since a fetch holds one up. It sees open transactions as a backlog.
+            self._brokers.consumer(isolation_level="read_uncommitted") as surveyor,
+            self._brokers.consumer(**options) as consumer,
+        ):
+            await _Session(self, admin, surveyor, consumer).run(stop, sound)
+
+
+class _Session(ConsumerRebalanceListener):  # type: ignore[misc]
+    def __init__(
+        self, source: KafkaSource, admin: AIOKafkaAdminClient, surveyor: AIOKafkaConsumer, consumer: AIOKafkaConsumer
+    ) -> None:
+        self._source, self._admin, self._surveyor, self._consumer = source, admin, surveyor, consumer
+        self._partitions: list[TopicPartition] = []
+        #: For each partition that is ours: the offset before which all is durable, and the end of its lap.
+        self._durable: dict[TopicPartition, int] = {}
+        self._laps: dict[TopicPartition, int] = {}
+        self._reader, self._warned = 0, False
+
+    async def run(self, stop: asyncio.Event, sound: Callable[[], None]) -> None:
+        topics = self._source.settings.topic
+        self._partitions = await partitions_of(self._admin, topics, known=False)
+        if self._source.shared:
+            self._consumer.subscribe(list(topics), listener=self)
+        surveyed = committed = -_COMMIT_SECONDS
+        while not stop.is_set():
+            ends = None
+            if time.monotonic() - surveyed >= _SURVEY_SECONDS:
+                ends, surveyed = await self._survey(), time.monotonic()
+                sound()
+            await self._round(ends)
+            if time.monotonic() - committed >= _COMMIT_SECONDS:
+                await self._commit()
+                committed = time.monotonic()
+        await self._commit()
+
+    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        await self._commit()
+        self._durable, self._source.lags = {}, {}
+
+    async def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        """Whatever is fetched before this ends is dropped, and fetched again."""
+        starts = await within(ASKING, self._surveyor.beginning_offsets(list(assigned))) if assigned else {}
+        for own in assigned:
+            stored = self._source.positions.get(f"{source_name(own.topic)}/{own.partition}")
+            stored = await within(ASKING, self._consumer.committed(own)) if self._source.shared else stored
+            starts[own] = starts[own] if stored is None else stored
+        for own, offset in starts.items():
+            self._consumer.seek(own, offset)
+        self._durable, self._laps, self._reader = starts, {}, secrets.randbits(62) + 1
+
+    async def _survey(self) -> dict[TopicPartition, int]:
+        self._partitions = await partitions_of(self._admin, self._source.settings.topic, known=True)
+        if not self._source.shared and len(self._partitions) != len(self._durable):
+            self._consumer.assign(self._partitions)
+            await self.on_partitions_assigned(self._partitions)
+        reader, owned = self._reader, list(self._durable)
+        ends = await within(ASKING, self._surveyor.end_offsets(owned)) if owned else {}
+        return ends if reader == self._reader else {}
+
+    async def _round(self, ends: dict[TopicPartition, int] | None) -> None:
+        source, reader = self._source, self._reader
+        fetched = await self._fetch()
+        fetched = {own: messages for own, messages in fetched.items() if own in self._durable}
+        ends = ends if ends and reader == self._reader else {}
+        durable, reader = self._durable, self._reader
+        owned = [*fetched, *(own for own in ends if own in durable and own not in fetched)]
+        positions = {own: await within(ASKING, self._consumer.position(own)) for own in owned}
+        findings = {own: self._judge(own, positions[own], ends.get(own)) for own in owned}
+        if not owned:
+            return
+        batch, rows = empty_batch(), dict[TopicPartition, int]()
+        if fetched:
+            batch, rows = await asyncio.to_thread(source.decoder.decode, fetched, source.core.setup.now())
+        counts = {topic: number + 1 for topic, number in self._partitions}
+        readings = [
+            Reading(
+                source_name(own.topic),
+                own.partition,
+                max(counts[own.topic], own.partition + 1),
+                rows.get(own, 0),
+                positions[own],
+                reader,
+                *findings[own],
+            )
+            for own in owned
+        ]
+        await source.core.submit(Parcel("kafka", batch, side=source.side, readings=readings))
+        durable |= positions
+
+    def _judge(self, own: TopicPartition, position: int, end: int | None) -> tuple[bool | None, bool]:
+        """Whether a partition is behind, and whether it has done a lap."""
+        if end is None:
+            return None, False
+        lag = self._source.lags[own] = max(max(end, self._consumer.highwater(own) or 0) - position, 0)
+        if lapped := position >= self._laps.setdefault(own, end):
+            del self._laps[own]
+        return lag > 0, lapped
+
+    async def _fetch(self) -> dict[TopicPartition, Any]:
+        if self._source.congested():
+            await asyncio.sleep(_SURVEY_SECONDS)
+            return {}
+        try:
+            return dict(
+                await self._consumer.getmany(timeout_ms=int(1000 * _SURVEY_SECONDS), max_records=_ROUND_MESSAGES)
+            )
+        except RecordTooLargeError as error:  # aiokafka would go on without it.
+            raise InputError(f"The {self._source.name} has a message that the broker will not send: {error}") from None
+        except OffsetOutOfRangeError as error:
+            for own, offset in error.args[0].items():
+                await self._pass_gap(own, offset)
+            return {}
+
+    async def _pass_gap(self, own: TopicPartition, offset: int) -> None:
+        first = (await within(ASKING, self._surveyor.beginning_offsets([own])))[own]
+        name = f"partition {own.partition} of the topic {own.topic!r}"
+        gap = f"Offsets {offset} to {first - 1} of {name} were deleted before Tarry had read them."
+        if offset >= first:
+            gap = f"Tarry had read up to offset {offset} of {name}, which now ends before that. Was it made anew?"
+        if not self._source.settings.skip_deleted:
+            raise InputError(f"{gap} To go on from offset {first}, set skip_deleted = true for this source.")
+        _log.warning("%s Going on from offset %d.", gap, first)
+        self._consumer.seek(own, first)
+
+    async def _commit(self) -> None:
+        """A failure loses nothing: the state has the offsets, and a cluster's lanes skip what comes again."""
+        try:
+            if self._durable:
+                await within(ASKING, self._consumer.commit(dict(self._durable)))
+        except (KafkaError, TimeoutError) as error:
+            if not self._warned and not self._source.shared:
+                _log.warning("The %s could not commit its offsets: %r", self._source.name, error)
+            self._warned = True

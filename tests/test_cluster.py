@@ -1,0 +1,200 @@
+"""Real nodes around a real broker."""
+
+import random
+import signal
+import threading
+import time
+import uuid
+from contextlib import suppress
+
+import orjson
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from processor.cluster.shares import lanes_of, share
+from processor.configure import check_settings
+from processor.decode.contents import Contents
+from processor.decode.fields import FieldMap
+from routing.records import ENTITY, Verdict, record_schema
+from routing.text import read_text
+from tests.support import reference
+from tests.support.processes import DaemonProcess, eventually
+from tests.support.rows import START, Table, by_key, fix, micros, seconds
+from tests.support.s3 import s3_server
+from tests.support.story import batch_of
+
+LANES = 4
+
+
+class Cluster:
+    def __init__(self, kafka, folder):
+        self.kafka, self.folder, self.nodes = kafka, folder, []
+        self.group, self.topic = f"g{uuid.uuid4().hex[:8]}", kafka.topic(4)
+        sink = {"type": "kafka", "brokers": kafka.address}
+        self.settings = {
+            "cluster": {"group": self.group, "storage": folder / "shared", "lanes": LANES, "session": "4s"},
+            "sources": [sink | {"topic": self.topic}],
+            "sinks": [
+                sink | {"topic": f"{self.group}.{emit}.{{stream}}", "emit": emit} for emit in ("final", "updates")
+            ],
+            "streams": ["points", "hangouts", "rejected"],
+            "points": {"distance": "haversine", "odometer": "plain"},
+            "lateness": "5m",
+            "checkpoint_every": "2s",
+        }
+
+    def add(self, **settings):
+        (folder := self.folder / f"node-{len(self.nodes)}").mkdir()
+        self.nodes.append(DaemonProcess(folder))
+        return self.nodes[-1].launch(**self.settings | settings)
+
+    def settle(self, *nodes):
+        """Waits until these nodes share all the lanes."""
+
+        def lanes(node):
+            return {n for n in range(LANES) if node.metric(f'link_up{{link="lane {n}"}}')}
+
+        def settled():
+            shares = [lanes(node.await_ready()) for node in nodes]
+            return all(shares) and sorted(lane for own in shares for lane in own) == list(range(LANES))
+
+        eventually(settled, 120)
+
+    def rows(self, emit, stream):
+        return self.kafka.rows(f"{self.group}.{emit}.{stream}")
+
+
+@pytest.fixture
+def cluster(kafka, tmp_path):
+    cluster = Cluster(kafka, tmp_path)
+    yield cluster
+    for node in cluster.nodes:
+        node.kill()
+        print(node.folder.name, node.log)
+
+
+def horizon(node):
+    time = node.get("/v1/horizons").body["global"]["hangouts"]["time"]
+    return seconds(time) if time else -1e18
+
+
+class Load(threading.Thread):
+    """Unkeyed and a little out of order. It also watches each node's horizon."""
+
+    def __init__(self, cluster):
+        super().__init__(daemon=True)
+        self.cluster, self.fixes, self.done, self.horizons = cluster, [], threading.Event(), {}
+        self.producer = cluster.kafka.producer(**{"enable.idempotence": True, "reconnect.backoff.max.ms": 200})
+
+    def run(self):
+        chance, now = random.Random(1), 0
+        while not self.done.wait(0.05):
+            if self.producer.flush(0.2):
+                continue
+            now += 10
+            for entity in range(30):
+                lat = 51 + entity + (now // 200 % 2) * chance.random() / 100
+                self.fixes.append(fix(now - chance.randrange(60_000) / 1000, round(lat, 6), entity=f"e{entity}"))
+                self.producer.produce(self.cluster.topic, orjson.dumps(self.fixes[-1]), partition=chance.randrange(4))
+        self.producer.flush(60)
+
+    def watch(self, *nodes):
+        for node in nodes:
+            with suppress(OSError, KeyError):
+                assert (now := horizon(node)) >= self.horizons.get(node, now), "a horizon moved back"
+                self.horizons[node] = now
+
+    def await_progress(self, *nodes):
+        self.cluster.settle(*nodes)
+        goal = self.fixes[-1]["time"] - START - 900
+        eventually(lambda: self.watch(*nodes) or min(self.horizons.get(node, -1e18) for node in nodes) > goal, 120)
+
+
+def test_three_nodes_give_each_row_once_through_every_failure(cluster, kafka, monkeypatch):
+    with s3_server(cluster.folder / "s3") as environment:
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        cluster.settings["cluster"]["storage"] = "s3://tarry/state"
+        a, b, c = (cluster.add() for _ in range(3))
+        (load := Load(cluster)).start()
+        load.await_progress(a, b, c)
+        a.kill()
+        load.await_progress(b, c)
+        b.process.send_signal(signal.SIGSTOP)
+        load.await_progress(c)
+        b.process.send_signal(signal.SIGCONT)
+        load.await_progress(b, c)
+        load.await_progress(b, c, d := cluster.add())
+        kafka.stop()
+        eventually(lambda: load.watch(b, c, d) or all(node.get("/readyz").status == 503 for node in (b, c, d)))
+        assert b.post(fix(0)).status == 503
+        kafka.start()
+        load.await_progress(b, c, d)
+        c.stop()
+        load.done.set()
+        load.join()
+        end = load.fixes[-1]["time"] - START + 5000
+        kafka.send(cluster.topic, [fix(end, entity="last")])
+        eventually(lambda: load.watch(b, d) or load.horizons[b] > end - 1000, 120)
+
+    assert cluster.rows("final", "rejected") == []
+    points, hangouts = (by_key(stream, cluster.rows("final", stream)) for stream in ("points", "hangouts"))
+    for entity in {own["entity"] for own in load.fixes}:
+        track = reference.track([f | {"time": round(f["time"] * 1000)} for f in load.fixes if f["entity"] == entity])
+        own = [row for row in points.values() if row["entity"] == entity]
+        want = list(reference.points(track, "haversine"))
+        assert [micros(row["time"]) // 1000 for row in own] == [row["time"] for row in want]
+        assert [row["total_m"] for row in own] == pytest.approx([row["total_m"] for row in want], abs=2e-3)
+        found = {row["stb"]: micros(row["detected_at"]) // 1000 for row in hangouts.values() if row["entity"] == entity}
+        assert found == reference.hangouts(track) != {}
+    messages, current = kafka.messages(f"{cluster.group}.updates.points"), {}
+    for partition in range(3):
+        table = Table("points", [orjson.loads(own.value()) for own in messages if own.partition() == partition])
+        assert table.horizons[None]
+        current |= {key: row for key, row in table.rows.items() if row["entity"] != "last"}
+    assert current == points
+
+
+def test_any_node_takes_uploads_and_a_stopped_cluster_goes_on(cluster):
+    cluster.settings |= {"sources": [], "streams": ["eta", "hangouts", "rejected"], "clock": {"grace": "0s"}}
+    nodes = [cluster.add() for _ in range(2)]
+    cluster.settle(*nodes)
+    bound = {"route_id": "r", "dest_lat": 52, "dest_lon": 4.4}
+    answer = nodes[0].post([*(fix(0, entity=f"e{n}", **bound) for n in range(20)), {"lat": 1}])
+    assert (answer.status, answer.body["queued"], answer.body["rejected"]) == (202, 20, {"malformed": 1})
+    assert nodes[1].post({"route_id": "r", "speed_kmh": 50}, "/v1/inputs/routes").status == 202
+    assert nodes[0].request("PUT", "/v1/shards", {"shards": 3}).status == 409
+    for node in nodes:
+        node.stop()
+
+    other = cluster.add(hangouts={"min_events": 5})
+    assert other.wait() == 2 and "hangouts.min_events" in other.log
+    more = {"type": "kafka", "brokers": cluster.kafka.address, "topic": f"{cluster.group}.more.{{stream}}"}
+    cluster.settle(node := cluster.add(sinks=[*cluster.settings["sinks"], more]))
+    node.post(fix(5000, entity="last"))
+    eventually(lambda: horizon(node) > 4000)
+    node.post({"entity": "e3", "events": [{"time": START + 1, "lat": 1, "lon": 1}]})
+    assert len([row for row in cluster.rows("final", "eta") if row["eta"]]) == 20
+    assert len([row for row in cluster.rows("more", "eta") if row.get("eta")]) == 20
+    rejected = eventually(lambda: time.sleep(0.1) or ((rows := cluster.rows("final", "rejected"))[1:] and rows))
+    assert {row["reason"]: row["record"].get("entity") for row in rejected} == {"malformed": None, "late": "e3"}
+
+
+_EVENTS = st.lists(st.fixed_dictionaries({"time": st.integers(1, 9)}, optional={"entity": st.text('abé"', max_size=2)}))
+
+
+@given(st.lists(_EVENTS | _EVENTS.map(lambda events: [{"entity": "u", "events": events}])), st.integers(1, 5))
+def test_the_shares_of_a_batch_hold_each_record_once_with_its_text(uploads, count):
+    def records(batch):
+        contents, rows = Contents(batch), enumerate(batch.verdicts)
+        return [
+            (orjson.dumps(contents.of(row)), batch.faults.get(row) or read_text(batch.text, batch.records[row, ENTITY]))
+            for row, verdict in rows
+            if verdict != Verdict.WRAPPER
+        ]
+
+    batch = batch_of([record for upload in uploads for record in upload], FieldMap(check_settings({}), ()), 10**16)
+    lanes, texts = lanes_of(batch, count), record_schema(()).texts
+    shares = [records(share(batch, lanes == lane, texts)[0]) for lane in range(count)]
+    assert sorted(map(repr, (record for own in shares for record in own))) == sorted(map(repr, records(batch)))
