@@ -102,7 +102,8 @@ class Load(threading.Thread):
     def watch(self, *nodes):
         for node in nodes:
             with suppress(OSError, KeyError):
-                assert (now := horizon(node)) >= self.horizons.get(node, now), "a horizon moved back"
+                now = horizon(node)
+                assert now >= self.horizons.get(node, now), "a horizon moved back"
                 self.horizons[node] = now
 
     def await_progress(self, *nodes):

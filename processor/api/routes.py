@@ -1,5 +1,7 @@
 """What each HTTP route does."""
 
+import asyncio
+
 import orjson
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -15,6 +17,7 @@ from processor.sources.layout import BOM
 from processor.sources.uploads import FullError, StoppingError
 
 MAX_BODY_BYTES = 16 << 20
+_CLUSTER_SECONDS = 10
 _FLAGS = {"true": True, "1": True, "": True, "false": False, "0": False}
 
 
@@ -77,7 +80,10 @@ class Routes:
             daemon.uploads[name].note_refusal()
             raise try_later(503, f"Nothing was taken: {cause}.")
         try:
-            receipt = await daemon.uploads[name].take(body, backfill=backfill)
+            taken = daemon.uploads[name].take(body, backfill=backfill)
+            receipt = await (asyncio.wait_for(taken, _CLUSTER_SECONDS) if daemon.settings.cluster else taken)
+        except TimeoutError:
+            raise try_later(503, "Kafka has not confirmed it. Send this again: duplicates do no harm.") from None
         except FullError:
             raise try_later(429, "Too many uploads are waiting. Nothing was taken.") from None
         except StoppingError:

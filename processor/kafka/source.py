@@ -13,7 +13,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import KafkaError, OffsetOutOfRangeError, RecordTooLargeError
+from aiokafka.errors import KafkaError, NoOffsetForPartitionError, OffsetOutOfRangeError, RecordTooLargeError
 
 from processor.core import Core
 from processor.decode.fields import FieldMap
@@ -84,6 +84,7 @@ class _Session(ConsumerRebalanceListener):  # type: ignore[misc]
         self._durable: dict[TopicPartition, int] = {}
         self._laps: dict[TopicPartition, int] = {}
         self._reader, self._warned = 0, False
+        self._failure: Exception | None = None
 
     async def run(self, stop: asyncio.Event, sound: Callable[[], None]) -> None:
         topics = self._source.settings.topic
@@ -92,6 +93,8 @@ class _Session(ConsumerRebalanceListener):  # type: ignore[misc]
             self._consumer.subscribe(list(topics), listener=self)
         surveyed = committed = -_COMMIT_SECONDS
         while not stop.is_set():
+            if self._failure:
+                raise self._failure
             ends = None
             if time.monotonic() - surveyed >= _SURVEY_SECONDS:
                 ends, surveyed = await self._survey(), time.monotonic()
@@ -107,6 +110,12 @@ class _Session(ConsumerRebalanceListener):  # type: ignore[misc]
         self._durable, self._source.lags = {}, {}
 
     async def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        try:
+            await self._take(assigned)
+        except (KafkaError, TimeoutError) as error:  # aiokafka would swallow it.
+            self._failure = error
+
+    async def _take(self, assigned: Collection[TopicPartition]) -> None:
         """Whatever is fetched before this ends is dropped, and fetched again."""
         starts = await within(ASKING, self._surveyor.beginning_offsets(list(assigned))) if assigned else {}
         for own in assigned:
@@ -121,7 +130,7 @@ class _Session(ConsumerRebalanceListener):  # type: ignore[misc]
         self._partitions = await partitions_of(self._admin, self._source.settings.topic, known=True)
         if not self._source.shared and len(self._partitions) != len(self._durable):
             self._consumer.assign(self._partitions)
-            await self.on_partitions_assigned(self._partitions)
+            await self._take(self._partitions)
         reader, owned = self._reader, list(self._durable)
         ends = await within(ASKING, self._surveyor.end_offsets(owned)) if owned else {}
         return ends if reader == self._reader else {}
@@ -173,6 +182,8 @@ class _Session(ConsumerRebalanceListener):  # type: ignore[misc]
             return dict(
                 await self._consumer.getmany(timeout_ms=int(1000 * _SURVEY_SECONDS), max_records=_ROUND_MESSAGES)
             )
+        except NoOffsetForPartitionError:  # It has just been assigned, and is about to be given one.
+            return {}
         except RecordTooLargeError as error:  # aiokafka would go on without it.
             raise InputError(f"The {self._source.name} has a message that the broker will not send: {error}") from None
         except OffsetOutOfRangeError as error:
