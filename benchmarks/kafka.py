@@ -10,6 +10,7 @@ import subprocess
 import time
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
@@ -57,17 +58,19 @@ class Job:
         for made in admin.create_topics([NewTopic(topic, PARTITIONS, 1) for topic in topics]).values():
             made.result()
         started, peak = time.perf_counter(), 0.0
-        with psutil.Popen(list(map(str, self._command(engine, prefix, state))), stderr=subprocess.DEVNULL) as process:
+        command, log = list(map(str, self._command(engine, prefix, state))), self._folder / "engine.log"
+        with log.open("wb") as errors, psutil.Popen(command, stdout=errors, stderr=errors) as process:
             try:
                 while self._committed(topics[0]) < self._count:
-                    assert process.poll() is None, f"{engine} has failed"
+                    assert process.poll() is None, log.read_text()
                     peak = max(peak, resident_megabytes(process))
                     time.sleep(0.05)
                 run = Run(time.perf_counter() - started, sum(process.cpu_times()[:4]), peak)
                 if engine not in self._checked:
                     self._check(engine, topics)
             finally:
-                process.kill()
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
         admin.delete_topics(topics)
         return run
 

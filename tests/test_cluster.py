@@ -42,6 +42,7 @@ class Cluster:
             "points": {"distance": "haversine", "odometer": "plain"},
             "lateness": "5m",
             "checkpoint_every": "2s",
+            "clock": {"grace": "1s"},
         }
 
     def add(self, **settings):
@@ -128,7 +129,7 @@ def test_three_nodes_give_each_row_once_through_every_failure(cluster, kafka, mo
         load.await_progress(b, c)
         load.await_progress(b, c, d := cluster.add())
         kafka.stop()
-        eventually(lambda: load.watch(b, c, d) or all(node.get("/readyz").status == 503 for node in (b, c, d)))
+        eventually(lambda: load.watch(b, c, d) or all("journal" in str(node.get("/readyz").body) for node in (b, c, d)))
         assert b.post(fix(0)).status == 503
         kafka.start()
         load.await_progress(b, c, d)
@@ -158,7 +159,7 @@ def test_three_nodes_give_each_row_once_through_every_failure(cluster, kafka, mo
 
 
 def test_any_node_takes_uploads_and_a_stopped_cluster_goes_on(cluster):
-    cluster.settings |= {"sources": [], "streams": ["eta", "hangouts", "rejected"], "clock": {"grace": "0s"}}
+    cluster.settings |= {"sources": [], "streams": ["eta", "hangouts", "rejected"]}
     nodes = [cluster.add() for _ in range(2)]
     cluster.settle(*nodes)
     bound = {"route_id": "r", "dest_lat": 52, "dest_lon": 4.4}

@@ -129,10 +129,10 @@ async def test_a_stuck_sink_pushes_back_and_holds_the_clock(tmp_path, monkeypatc
             try:
                 with pytest.raises(uploads.FullError):
                     for second in range(500):
-                        receipts.append(daemon.uploads.take(orjson.dumps(fix(second)), backfill=False))
+                        receipts.append(daemon.uploads[None].take(orjson.dumps(fix(second)), backfill=False))
                         await asyncio.sleep(0.005)
                 assert not any(receipt.done() for receipt in receipts)
             finally:
                 Blocked.free.set()
             assert [(await receipt)["accepted"] for receipt in receipts] == [1] * len(receipts)
-            assert "refused load" in daemon.engine.router.clock.holder(daemon.engine.setup.now())
+            assert "refused load" in daemon.core.engine.router.clock.holder(daemon.core.engine.setup.now())

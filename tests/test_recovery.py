@@ -185,7 +185,7 @@ async def test_a_crashed_shard_stops_everything_and_commits_nothing(tmp_path, mo
         patch.setattr(Hangouts, "fold", lambda *_: 1 / 0)
         async with started(settings, folder) as daemon:
             checkpoint = (tmp_path / "manifest.json").read_bytes()
-            receipt = daemon.uploads.take(orjson.dumps(fix(0)), backfill=False)
+            receipt = daemon.uploads[None].take(orjson.dumps(fix(0)), backfill=False)
             await receipt
     assert receipt.cancelled() or isinstance(receipt.exception(), StoppingError)
     assert (tmp_path / "manifest.json").read_bytes() == checkpoint

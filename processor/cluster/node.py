@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import shutil
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
@@ -36,6 +37,7 @@ from routing.kernel import Bytes
 from routing.router import Parcel
 from routing.times import BEGINNING, rfc3339
 
+_log = logging.getLogger("tarry")
 _JOURNAL_LINK = "cluster's journal"
 _WATCH_SECONDS = 0.25
 #: A lane that has failed waits so long, in which the group will have said whether it is still ours.
@@ -132,6 +134,7 @@ class Node(Core):
         for number in self._lanes.keys() - numbers:
             self._leaving[number] = self._lanes.pop(number)[1]
             self._leaving[number].cancel()
+            _log.info("Lane %d has gone to another node.", number)
         for number in numbers - self._lanes.keys() if not self._stopping else ():
             lane = Lane(number, self._context, self._folder.path / "lanes" / str(number))
             self._lanes[number] = lane, self._tasks.create_task(self._own(lane, self._leaving.pop(number, None)))

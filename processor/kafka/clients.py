@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.errors import KafkaConnectionError, KafkaError, for_code
+from aiokafka.errors import KafkaConnectionError, KafkaError, ProducerClosed, for_code
 from aiokafka.helpers import create_ssl_context
 
 from processor.links import OutageError
@@ -21,12 +21,34 @@ _T = TypeVar("_T")
 #: Seconds for a broker to answer a question, to take a write, and for a client to close.
 ASKING, WRITING, _CLOSING = 5.0, 30.0, 2.0
 
-logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # It logs every retry. `Links` says each cause once.
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "aiokafka" not in str(record.msg) and not isinstance((record.exc_info or (None, None))[1], KafkaError)
+
+
+# aiokafka logs every retry, and a client that is given up leaves failed futures. `Links` says each cause once.
+logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+logging.getLogger("asyncio").addFilter(_is_news)
+
+
+@contextmanager
+def _own_cancellations() -> Iterator[None]:
+    """aiokafka lets the cancellation of its own tasks through to callers, whose tasks would end without a word."""
+    task = asyncio.current_task()
+    assert task
+    requests = task.cancelling()
+    try:
+        yield
+    except asyncio.CancelledError:
+        if task.cancelling() > requests:
+            raise
+        raise KafkaConnectionError("a request was cut off") from None
 
 
 async def within(seconds: float, work: Awaitable[_T]) -> _T:
-    async with asyncio.timeout(seconds):
-        return await work
+    with _own_cancellations():
+        async with asyncio.timeout(seconds):
+            return await work
 
 
 class Brokers:
@@ -74,7 +96,7 @@ class Brokers:
     @asynccontextmanager
     async def _started(self, client: Any, stop: Any) -> AsyncIterator[None]:
         try:
-            with self.failures():
+            with self._failures():
                 try:
                     await within(WRITING, client.start())
                 except KafkaConnectionError:
@@ -87,9 +109,10 @@ class Brokers:
             await _abandon(client)
 
     @contextmanager
-    def failures(self) -> Iterator[None]:
+    def _failures(self) -> Iterator[None]:
         try:
-            yield
+            with _own_cancellations():
+                yield
         except (KafkaError, ConnectionError, ssl.SSLError) as error:
             raise OutageError(f"Kafka at {self.name}: {error}") from None
         except TimeoutError:
@@ -113,6 +136,8 @@ async def _abandon(client: Any) -> None:
     ):
         if task := getattr(getattr(client, owner, None), name, None):
             task.cancel()
+    if accumulator := getattr(client, "_message_accumulator", None):
+        accumulator.fail_all(ProducerClosed())
     with suppress(Exception):
         await within(_CLOSING, (getattr(client, "_client", None) or client.client).close())
 

@@ -102,17 +102,13 @@ class Pump:
         if self._sent > _LIFETIME_BYTES:
             raise OutageError("its producer is being renewed")
         await producer.begin_transaction()
-        try:
-            for topic, data in (own for own in lines if own[1]):
-                count = await count_partitions(producer, topic)
-                for partition, batch in await asyncio.to_thread(rows.batches, data, count, producer.create_batch):
-                    sends.append(await producer.send_batch(batch, topic, partition=partition))
-            offset = OffsetAndMetadata(bookmark.get("offset", 0), orjson.dumps(bookmark).decode())
-            await producer.send_offsets_to_transaction({self._place.partition: offset}, self._place.group)
-            await asyncio.gather(*sends)  # A commit would succeed even if one of them had been refused.
-        finally:
-            for send in sends:
-                send.add_done_callback(lambda done: done.cancelled() or done.exception())
+        for topic, data in (own for own in lines if own[1]):
+            count = await count_partitions(producer, topic)
+            for partition, batch in await asyncio.to_thread(rows.batches, data, count, producer.create_batch):
+                sends.append(await producer.send_batch(batch, topic, partition=partition))
+        offset = OffsetAndMetadata(bookmark.get("offset", 0), orjson.dumps(bookmark).decode())
+        await producer.send_offsets_to_transaction({self._place.partition: offset}, self._place.group)
+        await asyncio.gather(*sends)  # A commit would succeed even if one of them had been refused.
         await producer.commit_transaction()
         self.bookmark = bookmark
 
