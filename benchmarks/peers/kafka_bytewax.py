@@ -49,5 +49,6 @@ def flow(brokers: str, source: str, prefix: str) -> Dataflow:
     messages = op.input("fixes", dataflow, KafkaSource([brokers], [source], batch_size=10_000))
     keyed = op.flat_map_batch("decode", messages, lambda own: [((m := decode(o.value)).entity, m) for o in own])
     sink = KafkaSink([brokers], None, add_config={"queue.buffering.max.messages": 5_000_000})
-    op.output("rows", op.stateful_batch("follow", keyed, Follow), sink)
+    rows = op.stateful_batch("follow", keyed, Follow)
+    op.output("out", op.flat_map_batch("unkey", rows, lambda own: [row for _, row in own]), sink)
     return dataflow
