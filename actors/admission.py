@@ -20,7 +20,7 @@ from actors.events import Clock
 from actors.lags import observe
 from actors.log import Log
 from routing.horizons import Floors, TimeRules, entity_horizon, floor_behind
-from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, kernel
+from routing.kernel import Bytes, Flags, Ints, Rows, blank_rows, helper, kernel
 from routing.records import CLOCK, HORIZON, LAT, RECEIVED, SENT, SEQ, SPEED, TIME, UPLOAD_HORIZON, Verdict
 from routing.runs import Runs, ahead, copy_runs, prefetch_row
 from routing.text import NULL, mix
@@ -231,9 +231,9 @@ def _horizons(entities: Ints, declared: Ints, undeclared_floor: int, declared_fl
 class Admission:
     def __init__(self, log: Log, entities: Entities) -> None:
         self._log = log
-        self._devices = entities.register(NEW_DEVICE, saved_as="device")
+        self._devices = entities.register(NEW_DEVICE, saved_as="device", lasting=True)
         #: Null until the entity first declares a horizon.
-        self.declared = entities.register(NULL, saved_as="declared")
+        self.declared = entities.register(NULL, saved_as="declared", lasting=True)
         self._waiting, self._entities = entities.register(_NONE_WAITING, saved_as="waiting"), entities
 
     def release(self, read_through: int) -> Ints:
@@ -246,6 +246,13 @@ class Admission:
             some = some[waiting[some, 1] <= read_through]
         self._entities.dirty[due] = 1
         return due
+
+    def at_rest(self) -> Flags:
+        """For every entity, whether no declaration of it is waiting."""
+        return np.asarray(self._waiting[: self._entities.count][:, 1] == NEVER)
+
+    def offsets(self, entities: Ints) -> Ints:
+        return self._devices[entities][:, OFFSET]
 
     def horizons(self, entities: Ints, floors: Floors) -> Ints:
         out = np.empty(len(entities), np.int64)
@@ -282,7 +289,7 @@ class Admission:
             stops, table = starts.copy(), np.empty(4 * sizes.max() + 4, np.int64)
             _judge(
                 *(records, *some, self._devices.values, self.declared.values, self._waiting.values),
-                np.array([*rules, *floors, now, ticket]),
+                np.array([*rules[:4], *floors, now, ticket]),
                 *(out.rows, out.starts, stops, table, findings.verdicts, findings.counts, findings.histograms),
             )
             accepted = stops > starts

@@ -37,6 +37,8 @@ class Plan:
     provisional: bool
     #: Bytes of rows that all the shards together may hold in memory.
     memory: int
+    #: For the streams that can be queried, how long their rows are kept.
+    retention: Mapping[str, int]
 
     def wanted(self, op: "Op") -> frozenset[str]:
         return self.finals if op is Op.FINAL else self.updates
@@ -47,6 +49,7 @@ class Op(Enum):
     RETRACT = "retract"
     HORIZON = "horizon"  # Each run is one row: the entity's own horizon.
     FINAL = "final"
+    ERASE = "erase"  # All of an entity's rows are gone.
 
 
 class Change(NamedTuple):
@@ -57,6 +60,8 @@ class Change(NamedTuple):
     runs: Runs
     names: Ints
     name_text: Bytes
+    #: The entities' numbers in their shard.
+    entities: Ints | None = None
 
 
 class Size(NamedTuple):

@@ -16,12 +16,14 @@ from routing.machine import PADDING, prefetch
 from routing.records import ENTITY, HASH
 from routing.runs import Runs, Selection, ahead, prefetch_row
 from routing.schema import Column, Kind, Schema, columns
-from routing.slots import owners
+from routing.slots import SLOT_BITS, owners
 from routing.text import NULL, adopt_text, length_of, new_heap, put_text, reference, same_text, start_of
 from routing.values import text_value
 
 _FIRST_CAPACITY = 256
 _FREE = -1
+_NAMES = Schema((Column("name", Kind.TEXT),))
+_SLOT_MASK = -(1 << 64 - SLOT_BITS)
 _NAME_COLUMN, _HASH_COLUMN = 1, 2  # In the stored table, after the time that every row starts with.
 
 
@@ -29,15 +31,15 @@ class Register:
     """One word, or a few, for each entity. `values` is replaced as the shard grows, so never hold it."""
 
     def __init__(self, initial: int | tuple[int, ...]) -> None:
-        self._initial = np.array(initial, np.int64)
-        self.width = self._initial.size
-        self.values = np.empty((0, *self._initial.shape), np.int64)
+        self.initial = np.array(initial, np.int64)
+        self.width = self.initial.size
+        self.values = np.empty((0, *self.initial.shape), np.int64)
         self.resize(_FIRST_CAPACITY)
 
     def resize(self, capacity: int) -> None:
-        values = np.empty((capacity, *self._initial.shape), np.int64)
+        values = np.empty((capacity, *self.initial.shape), np.int64)
         values[: len(self.values)] = self.values
-        values[len(self.values) :] = self._initial
+        values[len(self.values) :] = self.initial
         self.values = values
 
     def __getitem__(self, entities: Selection) -> Ints:
@@ -139,45 +141,59 @@ def _scatter(numbers: Ints, rows: Ints, places: Ints, order: Ints) -> None:
 
 
 class Entities:
+    #: Set by `load`.
+    shelf: Shelf
+
     def __init__(self, store: SegmentStore) -> None:
         self.store = store
         self.count = 0
+        #: Rises whenever the entities are numbered anew.
+        self.numbering = 0
+        #: The registers that an entity needs again when it comes back from being dormant.
+        self.lasting: list[Register] = []
         self._registers: list[Register] = []
         self._saved: dict[str, Register] = {}
         self.keys = self.register(0)
         self.names = self.register(0, saved_as="name")
-        self._hashes = self.register(0, saved_as="hash")
+        self.hashes = self.register(0, saved_as="hash")
         #: Whether anything of the entity has changed since it was last written.
         self.dirty = self.register(0)
         self._tally = self.register(0)
         self.text, self._used = new_heap(1 << 12), 0
         self._table = ints(2 * _FIRST_CAPACITY, _FREE)
 
-    def register(self, initial: int | tuple[int, ...], saved_as: str | None = None) -> Register:
+    def register(
+        self, initial: int | tuple[int, ...], saved_as: str | None = None, *, lasting: bool = False
+    ) -> Register:
         """All registers are made before `load`. Whoever changes a saved one must mark the entity `dirty`."""
         register = Register(initial)
         self._registers.append(register)
         if saved_as is not None:
             self._saved[saved_as] = register
+        if lasting:
+            self.lasting.append(register)
         return register
 
     def all(self) -> Ints:
         return np.arange(self.count)
 
     def name(self, entity: int) -> str:
+        """Empty for a blank."""
+        if self.names.values[entity] == NULL:
+            return ""
         return str(text_value(self.text, int(self.names.values[entity])))
 
     def find(self, records: Rows, text: Bytes) -> Ints:
         """The number of each record's entity, or -1."""
         out = np.empty(len(records), np.int64)
-        _find(records, text, self._table, self._hashes.values, self.names.values, self.text, out)
+        _find(records, text, self._table, self.hashes.values, self.names.values, self.text, out)
         return out
 
     def group(self, records: Rows, rows: Ints, text: Bytes, first_arrival: int) -> Grouped:
         """Sorts some rows of a batch by entity, and numbers the entities that are new."""
         numbers, done = np.empty(len(rows), np.int64), 0
         while True:
-            names = self._table, self._hashes.values, self.names.values, self.keys.values, self.text
+            names = self._table, self.hashes.values, self.names.values, self.keys.values, self.text
             more, self.count, self._used = _intern(
                 records, rows[done:], text, first_arrival, *names, self.count, self._used, numbers[done:]
             )
@@ -198,6 +214,29 @@ class Entities:
         self.dirty[entities] = 1
         return Grouped(entities, order, starts, stops)
 
+    def remove(self, entities: Ints) -> None:
+        """The others close up. Their table is written afresh, since a segment cannot say that an entity is gone."""
+        staying, before = np.delete(self.all(), entities), self.count
+        self.count, self.numbering = len(staying), self.numbering + 1
+        for register in self._registers:
+            register.values[: self.count], register.values[self.count : before] = register[staying], register.initial
+        kept = Runs.single(_NAMES, self.names[: self.count].reshape(-1, 1), self.text).copy()
+        self.names[: self.count], self.text, self._used = kept.rows[:, 0], kept.text, len(kept.text) - PADDING
+        self._table[:] = _FREE
+        _index(self.hashes[: self.count], self._table)
+        self._begin_afresh()
+
+    def blank(self, entity: int) -> None:
+        """Leaves an entity with its slot, and with no name, state or rows."""
+        key, slot = self.keys.values[entity], self.hashes.values[entity] & _SLOT_MASK
+        for register in self._registers:
+            register.values[entity] = register.initial
+        self.keys.values[entity], self.hashes.values[entity], self.names.values[entity] = key, slot, NULL
+
+    def _begin_afresh(self) -> None:
+        self.shelf = Shelf(self.store, self.shelf.schema)
+        self.dirty[: self.count] = 1
+
     def load(self, segments: tuple[Segment, ...], shard: int, shards: int) -> None:
         """Takes the newest stored row of each entity in this shard's slots."""
         words = columns(Kind.INTEGER, *(name for name, saved in self._saved.items() for _ in range(saved.width)))
@@ -217,7 +256,9 @@ class Entities:
         for piece in self.shelf.scan(keys, ints(len(keys)), ints(len(keys), 1)) if len(keys) else ():
             self._restore(piece.which, piece.runs.copy())
         self.count = len(keys)
-        _index(self._hashes[everyone], self._table)
+        _index(self.hashes[everyone], self._table)
+        if sum(map(len, owned)) < sum(segment.entities for segment in segments):
+            self._begin_afresh()  # Or an entity that another shard removes could come back with the next rescaling.
 
     def flush(self, entities: Ints) -> None:
         words = [register[entities] for register in self._saved.values()]
@@ -225,9 +266,13 @@ class Entities:
         self.shelf = self.shelf.adding(self.keys[entities], ints(len(entities)), runs.copy())
         self.dirty[entities] = 0
 
+    def living(self) -> Ints:
+        """The keys that the shelf may hold."""
+        return self.keys[: self.count].copy()
+
     def extent(self) -> tuple[Ints, Ints, Ints]:
         """Each entity's key, and the range of times in which the shelf has anything of use."""
-        return self.keys[: self.count].copy(), ints(self.count), ints(self.count, 1)
+        return self.living(), ints(self.count), ints(self.count, 1)
 
     def _restore(self, entities: Ints, runs: Runs) -> None:
         self._reserve_text(len(runs.text))
@@ -246,4 +291,4 @@ class Entities:
         for register in self._registers:
             register.resize(capacity)
         self._table = ints(1 << (3 * capacity // 2).bit_length(), _FREE)
-        _index(self._hashes[: self.count], self._table)
+        _index(self.hashes[: self.count], self._table)

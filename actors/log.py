@@ -120,6 +120,11 @@ class Log:
         self.arena.drop(entities, cut)
         self.arena.shrink()
 
+    def living(self) -> Ints:
+        """The keys that the shelf may hold."""
+        keys, low, high = self.extent()
+        return keys[low < high]
+
     def extent(self) -> tuple[Ints, Ints, Ints]:
         """Each entity's key, and the range of times in which the shelf has anything of use."""
         everyone = slice(self._entities.count)

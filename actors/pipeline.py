@@ -12,20 +12,23 @@ from actors.cursor import Cursor, bounded, slices
 from actors.entities import Register
 from actors.log import Log
 from actors.sides import SideTable, Update
-from actors.stage import Stage
+from actors.stage import REV, Stage
 from actors.tables import Tables
 from routing.entry import Progress
-from routing.kernel import Ints, ints
+from routing.horizons import behind
+from routing.kernel import Flags, Ints, ints
 from routing.runs import Runs, side_by_side
+from routing.schema import Schema
 from routing.sides import SideHorizon
 from routing.times import FIRST_TIME, LAST_TIME, NEVER
 
 #: For each stream, its horizon for each of some entities.
 Horizons = dict[str, Ints]
+_EXPIRY_STEPS = 16
 
 
 @dataclass
-class _Stream:
+class Stream:
     log: Log
     #: The first row that is not final, and the first that has not expired.
     open: Cursor
@@ -38,23 +41,23 @@ class _Stream:
 class Pipeline:
     def __init__(self, plan: Plan, tables: Tables, sides: Mapping[str, SideTable]) -> None:
         self._plan, self._entities = plan, tables.entities
-        self._streams: dict[str, _Stream] = {}
+        self.streams: dict[str, Stream] = {}
         self.events = self._add("events", tables.new_log("events", events.event_schema(plan.kept)))
         self._stages: list[Stage] = []
         for operator in plan.operators:
-            sources = [self._streams[own.stream] for own in operator.inputs]
+            sources = [self.streams[own.stream] for own in operator.inputs]
             stage = Stage(operator, [source.log for source in sources], sides, tables, plan.provisional)
             for name in dict.fromkeys(own.stream for own in operator.inputs):
-                self._streams[name].readers.append(stage)
+                self.streams[name].readers.append(stage)
             self._stages.append(stage)
             self._add(operator.name, stage.output)
         #: The first event that the entity's horizon has not passed.
         self._unpassed = Cursor("events.unpassed", [self.events], self._entities)
         #: Nothing of an entity can be settled before its horizon passes this time.
         self._pending = Cursor("pending", [], self._entities)
-        self._cursors = [cursor for own in self._streams.values() for cursor in (own.open, own.kept)]
+        self._cursors = [cursor for own in self.streams.values() for cursor in (own.open, own.kept)]
         self._cursors += [self._unpassed, *(cursor for stage in self._stages for cursor in stage.cursors)]
-        self._latest_of = [self._streams[name].log for name in LATEST_OF if name in self._streams]
+        self._latest_of = [self.streams[name].log for name in LATEST_OF if name in self.streams]
 
     def accept(self, entities: Ints, new: Runs, rev: int) -> Iterator[Change]:
         """Follows events that have been added to the log."""
@@ -93,22 +96,58 @@ class Pipeline:
     def open_rows(self, horizons: Horizons) -> Iterator[Change]:
         entities = self._entities.all()
         for name in (name for name in horizons if name in self._plan.updates):
-            log = self._streams[name].log
+            log = self.streams[name].log
             for part, low, high in slices([log], entities, horizons[name], ints(len(entities), NEVER), split=True):
                 yield self._change(name, Op.UPSERT, entities[part], log.read(entities[part], low, high))
+
+    @property
+    def states(self) -> list[Log]:
+        return [stage.base for stage in self._stages]
+
+    def at_rest(self, before: int) -> Flags:
+        """For every entity, whether all its events are before a time, and all its rows are final."""
+        everyone = slice(self._entities.count)
+        return np.asarray((self._pending.time[everyone] == NEVER) & (self.events.end[everyone] < before))
+
+    def withdraw(self, entity: Ints) -> Iterator[Change]:
+        """Retracts an entity's rows that are not final."""
+        for name, stream in self.streams.items():
+            for _, low, high in slices([stream.log], entity, stream.open.time[entity], ints(1, NEVER), split=True):
+                yield self._change(name, Op.RETRACT, entity, stream.log.read(entity, low, high))
+        if "latest" in self._plan.updates:
+            yield self._latest(Op.RETRACT, entity)
+
+    def expire_results(self, clock: int) -> None:
+        """Drops rows that are final and past their retention. No step reads those, so it is not journalled."""
+        everyone = slice(self._entities.count)
+        for name, retention in self._plan.retention.items():
+            log, unneeded = self.streams[name].log, self.streams[name].kept.time[everyone]
+            last = log.end[everyone] - (name in LATEST_OF)
+            before = np.minimum(np.minimum(unneeded, last), behind(clock, retention))
+            # An entity that changes has to be written again, so rows are left to expire in some number.
+            kept = log.kept_from[everyone]
+            due = np.flatnonzero((before > kept) & ((before - kept > retention // _EXPIRY_STEPS) | (before == last)))
+            if len(due):  # Only up to the last of them, since a late row may yet come before the next.
+                ends = log.last_before(due, before[due]).last(NEVER) + 1
+                log.expire(due[ends < NEVER], ends[ends < NEVER])
 
     def all_latest(self, op: Op) -> Iterator[Change]:
         for part in bounded(ints(self._entities.count, 1)):
             yield self._latest(op, np.arange(part.start, part.stop))
 
+    def latest(self, entities: Ints) -> Runs:
+        parts = [log.last_before(entities, ints(len(entities), NEVER)) for log in self._latest_of]
+        schema = self._plan.schemas["latest"]
+        return side_by_side(Schema((*schema.columns, REV)) if self._plan.provisional else schema, parts)
+
     def _add(self, name: str, log: Log) -> Log:
         cursors = Cursor(f"{name}.open", [log], self._entities), Cursor(f"{name}.kept", [log], self._entities)
-        marked = self._entities.register(FIRST_TIME, f"{name}.marked") if self._plan.provisional else None
-        self._streams[name] = _Stream(log, *cursors, marked)
+        marked = self._entities.register(FIRST_TIME, f"{name}.marked", lasting=True) if self._plan.provisional else None
+        self.streams[name] = Stream(log, *cursors, marked)
         return log
 
     def _notice(self, name: str, entities: Ints, rows: Runs) -> None:
-        stream, first = self._streams[name], rows.first(NEVER)
+        stream, first = self.streams[name], rows.first(NEVER)
         stream.open.rewind(entities, first)
         stream.kept.rewind(entities, first)
         for stage in stream.readers:
@@ -139,7 +178,7 @@ class Pipeline:
             holds.append(stage.holds(entities, limits))
             for own in stage.operator.inputs:
                 needed[own.stream] = np.minimum(needed[own.stream], limits)
-        for name, stream in self._streams.items():
+        for name, stream in self.streams.items():
             closed = np.full(len(entities), announce)
             for some, low, high in stream.open.walk(entities, horizons[name]):
                 rows = stream.log.read(some, low, high)
@@ -150,7 +189,8 @@ class Pipeline:
             some, before = stream.kept.due(entities, needed[name])
             if len(some):
                 stream.kept.advance(some, before)
-                stream.log.expire(some, np.minimum(before, stream.log.end[some] - (name in LATEST_OF)))
+                if name not in self._plan.retention:
+                    stream.log.expire(some, np.minimum(before, stream.log.end[some] - (name in LATEST_OF)))
         self._unpassed.advance(entities, passed)
         self._pending.time[entities] = reduce(
             np.minimum, [*(cursor.time[entities] for cursor in self._cursors), *holds]
@@ -163,13 +203,12 @@ class Pipeline:
         return self._change(name, Op.HORIZON, entities, Runs.single(MARK, horizons.reshape(-1, 1)))
 
     def _latest(self, op: Op, entities: Ints) -> Change:
-        parts = [log.last_before(entities, ints(len(entities), NEVER)) for log in self._latest_of]
-        return self._change("latest", op, entities, side_by_side(self._plan.schemas["latest"], parts))
+        return self._change("latest", op, entities, self.latest(entities))
 
     def _change(self, stream: str, op: Op, entities: Ints, runs: Runs) -> Change:
         if runs.schema is self.events.schema and stream in self._plan.wanted(op):
             runs = events.for_output(runs)
-        return Change(stream, op, runs, self._entities.names[entities], self._entities.text)
+        return Change(stream, op, runs, self._entities.names[entities], self._entities.text, entities)
 
 
 def _limits(stage: Stage, horizons: Horizons, sides: Mapping[str, SideHorizon]) -> Ints:

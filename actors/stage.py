@@ -56,7 +56,7 @@ class Stage:
         self.operator, self._sources, self._sides, self._entities = operator, sources, sides, tables.entities
         name, schema, states = operator.name, operator.schema, Schema(_SAVE + operator.memory)
         self.output = tables.new_log(name, replace(schema, columns=(*schema.columns, REV)) if provisional else schema)
-        self._base = tables.new_log(f"{name}.base", states)
+        self.base = tables.new_log(f"{name}.base", states)
         self._unsettled = Cursor(f"{name}.unsettled", sources, self._entities)
         self.cursors = [self._unsettled]
         self._saves = tables.new_log(f"{name}.saves", states) if provisional else None
@@ -64,7 +64,9 @@ class Stage:
         self._unrevised = Cursor(f"{name}.unrevised", sources, self._entities) if provisional else None
         self._hold_columns = states.places(*(column.name for column in HOLD if column in operator.memory))
         #: The base's hold, where the operator has one.
-        self._hold = self._entities.register((NULL, NULL), f"{name}.hold") if len(self._hold_columns) else None
+        self._hold = (
+            self._entities.register((NULL, NULL), f"{name}.hold", lasting=True) if len(self._hold_columns) else None
+        )
 
     def notice(self, stream: str, entities: Ints, rows: Runs) -> None:
         """Takes note of rows of a stream that are new, changed or gone."""
@@ -98,11 +100,11 @@ class Stage:
         """Folds the input before `limits`. Where there are no provisional rows, it keeps and yields these."""
         for some, low, high in self._unsettled.walk(entities, limits):
             inputs = tuple(source.read(some, low, high) for source in self._sources)
-            state = self._state(len(some), [(ALL, self._base.last_before(some, ints(len(some), NEVER)))])
+            state = self._state(len(some), [(ALL, self.base.last_before(some, ints(len(some), NEVER)))])
             front = self._front(state, low)
             rows, state = self._fold(some, inputs, state, front)
             state.rows[:, _TIME] = times = _after(inputs, low)
-            self._base.replace(some, ints(len(some), BEGINNING), state)
+            self.base.replace(some, ints(len(some), BEGINNING), state)
             if self._hold:
                 self._hold[some] = state.rows[:, self._hold_columns]
             if self._saves:
@@ -161,12 +163,12 @@ class Stage:
         others = np.flatnonzero(saves.sizes == 0)
         pieces: list[tuple[Selection, Runs]] = [(ALL, saves)]
         if len(others):
-            pieces.append((others, self._base.last_before(entities[others], ints(len(others), NEVER))))
+            pieces.append((others, self.base.last_before(entities[others], ints(len(others), NEVER))))
         return self._state(len(entities), pieces), saves.sizes
 
     def _state(self, count: int, pieces: Sequence[tuple[Selection, Runs]]) -> Runs:
         """A copy, with a row of nulls for each entity that has none."""
-        schema = self._base.schema
+        schema = self.base.schema
         found = join(schema, count, pieces)
         if len(found.rows) == count:
             return found

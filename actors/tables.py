@@ -1,16 +1,19 @@
 """All of a shard's tables together: writing them out, and keeping them within a budget of memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from actors.cursor import bounded
+from actors.dormant import Dormant
 from actors.entities import Entities
 from actors.log import Log
 from checkpoints import manifest
 from checkpoints.segments import SegmentStore
+from routing.kernel import Ints
 from routing.schema import Schema
 
+Table = Entities | Log | Dormant
 #: A slice of writing holds a shard up for about as long as a large batch does.
 _SLICE_ENTITIES = 1 << 14
 _SLICE_BYTES = 16 << 20
@@ -36,14 +39,20 @@ class Tables:
                 self._logs.append(logs[-1])
         return self._logs[-1]
 
-    def load(self, shard: int, shards: int) -> None:
-        """Reads the entities. Their rows stay on disk until they are needed."""
+    def load(self, shard: int, shards: int, states: Sequence[Log]) -> None:
+        """Reads the entities. Their rows stay on disk until they are needed. `states` are the operators'."""
+        self.dormant = Dormant(self.entities, states, self._stored.get("dormant", ()), shard, shards)
         for prefix, (entities, _) in self._families.items():
             entities.load(self._stored.get(f"{prefix}entities", ()), *((0, 1) if prefix else (shard, shards)))
 
-    def by_name(self) -> dict[str, Entities | Log]:
+    def by_name(self) -> dict[str, Table]:
         owners = {f"{prefix}entities": entities for prefix, (entities, _) in self._families.items()}
-        return {**owners, **{log.name: log for log in self._logs}}
+        return {**owners, "dormant": self.dormant, **{log.name: log for log in self._logs}}
+
+    def remove(self, entities: Ints) -> None:
+        self.entities.remove(entities)
+        for log in self._families[""][1]:
+            log.arena.shrink()
 
     @property
     def memory(self) -> int:
@@ -52,7 +61,7 @@ class Tables:
     def flush(self) -> Iterator[None]:
         """Writes what has changed, pausing after each slice. Steps may run in the pauses."""
         for entities, logs in self._families.values():
-            dirty = np.flatnonzero(entities.dirty[: entities.count])
+            dirty, numbering = np.flatnonzero(entities.dirty[: entities.count]), entities.numbering
             for start in range(0, len(dirty), _SLICE_ENTITIES):
                 some = dirty[start : start + _SLICE_ENTITIES]
                 sizes = np.sum([log.unwritten(some).sizes * (8 * log.schema.width) for log in logs], axis=0)
@@ -61,6 +70,8 @@ class Tables:
                     for log in logs:
                         log.flush(some[part])
                     yield
+                    if entities.numbering != numbering:
+                        return
 
     def snapshot(self) -> manifest.Tables:
         """The segments that hold the shard's whole state as it now stands."""

@@ -8,7 +8,7 @@ from checkpoints.segments import Segment
 from checkpoints.shelf import Piece, Shelf
 from routing.kernel import Ints, ints
 from routing.runs import join
-from routing.times import NEVER
+from routing.times import BEGINNING, NEVER
 
 #: A merge holds its result in memory, so this bounds both.
 _LARGEST = 32 << 20
@@ -63,3 +63,15 @@ def compact(shelf: Shelf, keys: Ints, low: Ints, high: Ints, turn: int) -> tuple
         group.live += live
     kept += group.settle(shelf, keys)
     return shelf.segments[:skipped] + tuple(reversed(kept))
+
+
+def purge(shelf: Shelf, keys: Ints) -> tuple[Segment, ...]:
+    """Segments that say the same about these entities, and hold not a byte of any other. Blocks."""
+    kept = []
+    for segment in shelf.segments:
+        piece = shelf.locate(segment, keys, ints(len(keys), BEGINNING), ints(len(keys), NEVER))
+        if len(piece.which) == segment.entities:
+            kept.append(segment)
+        elif len(piece.which):
+            kept.append(shelf.store.write(keys[piece.which], piece.since, piece.runs.copy(), age=segment.age))
+    return tuple(kept)

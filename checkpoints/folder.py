@@ -11,6 +11,7 @@ from checkpoints import disk
 from checkpoints.journal import Journal
 from checkpoints.manifest import Manifest, read_manifest, write_manifest
 from checkpoints.segments import Segment, SegmentStore
+from routing.entry import Entry
 from routing.errors import StateError
 from routing.times import NEVER
 
@@ -51,9 +52,24 @@ class StateFolder:
         self.journal.drop_before(manifest.progress.entry + 1)
         self.store.delete(candidates - used)
 
+    def clone(self, target: "StateFolder") -> list[Entry]:
+        """Links the last checkpoint into another folder, and returns the entries since. A daemon may be running."""
+        while True:
+            manifest, content = self.export()
+            try:
+                for segment in target.adopt(content):
+                    target.store.path(segment.number).hardlink_to(self.store.path(segment.number))
+                return list(self.journal.read(manifest.progress.entry + 1, repair=False))
+            except (StateError, FileNotFoundError):
+                if self.export()[1] == content:
+                    raise
+
     def export(self) -> tuple[Manifest, bytes]:
         """The last checkpoint, and its file's content."""
-        return read_manifest(self._manifest), self._manifest.read_bytes()
+        if not self._manifest.exists():
+            raise StateError(f"{self.path} holds no Tarry state.")
+        content = self._manifest.read_bytes()
+        return read_manifest(self._manifest, content), content
 
     def adopt(self, content: bytes | None) -> list[Segment]:
         """Takes what `export` gave elsewhere, or nothing, in place of all it has. Returns the segments to bring."""

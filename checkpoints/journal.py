@@ -48,7 +48,7 @@ def _has_header(data: bytes) -> bool:
 
 
 def _encode(entry: Entry) -> list[disk.Data]:
-    flags = entry.sweep, entry.restate, entry.side, entry.waits
+    flags = entry.sweep, entry.restate, entry.side, entry.waits, entry.erase
     return pack([entry.now, entry.rules, entry.floors_before, list(vars(entry.after).values()), *flags], entry.batch)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from pydantic import TypeAdapter
@@ -22,6 +22,14 @@ Tables = dict[str, tuple[Segment, ...]]
 SHARED = "side:"
 
 
+class Erasure(NamedTuple):
+    """An entity that is gone from the shards, and may still be in some files."""
+
+    entity: str
+    #: For each output, its position after the row that tells of it.
+    outputs: dict[str, int]
+
+
 @dataclass(frozen=True)
 class Manifest:
     #: The settings that the stored state depends on, by their dotted keys.
@@ -37,6 +45,7 @@ class Manifest:
     entities: list[int]
     #: For each right or outer join, the side rows that no shard has matched.
     unmatched: dict[str, list[Any]]
+    erasures: list[Erasure]
 
     def segments(self) -> set[Segment]:
         return {segment for tables in self.shards for segments in tables.values() for segment in segments}
@@ -65,10 +74,10 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
     disk.replace(path, orjson.dumps({"format": FORMAT, "checksum": _checksum(checkpoint), "checkpoint": checkpoint}))
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path, content: bytes | None = None) -> Manifest:
     damaged = StateError(f"The checkpoint file {path} is damaged. Restore the state folder from a backup.")
     try:
-        stored = orjson.loads(path.read_bytes())
+        stored = orjson.loads(content or path.read_bytes())
         if stored["format"] != FORMAT:
             raise StateError(f"{path} has state format {stored['format']}, and this Tarry reads format {FORMAT}.")
         if stored["checksum"] != _checksum(stored["checkpoint"]):

@@ -61,9 +61,8 @@ class Shelf:
         return replace(self, segments=(*self.segments, self.store.write(keys, since, runs)))
 
     def swapping(self, old: tuple[Segment, ...], new: tuple[Segment, ...]) -> "Shelf":
-        """Replaces the oldest segments with their compacted form."""
-        assert self.segments[: len(old)] == old
-        return replace(self, segments=new + self.segments[len(old) :])
+        """Replaces the oldest segments with their compacted form, unless the shelf has been begun afresh."""
+        return replace(self, segments=new + self.segments[len(old) :]) if self.segments[: len(old)] == old else self
 
     def locate(self, segment: Segment, keys: Ints, low: Ints, high: Ints) -> Piece:
         """The rows in [low, high) for ascending keys. Lowers `high` to what is left for older segments."""

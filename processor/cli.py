@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
@@ -30,7 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that spin and are never used.
     gc.disable()  # Imports make many objects and no garbage.
-    logging.basicConfig(format="%(message)s" if options.command in (_replay, _inspect) else "%(asctime)s %(message)s")
+    logging.basicConfig(
+        format="%(message)s" if options.command in (_replay, _export, _inspect) else "%(asctime)s %(message)s"
+    )
     _log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -71,6 +74,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     replay.add_argument("--input", type=_side, action="append", default=[], metavar="NAME=FILE", help="a side input")
     command("demo", _demo)
+    export = command("export", _export)
+    export.add_argument("--out", required=True, metavar="DIR", help="a folder, or s3://BUCKET/PREFIX")
+    export.add_argument("--format", choices=("parquet", "csv", "geojson"), default="parquet", help="of the files")
+    export.add_argument("--from", dest="since", metavar="TIME", help="the earliest time of a row")
+    export.add_argument("--to", dest="until", metavar="TIME", help="the time before which to stop")
+    export.add_argument("--streams", metavar="A,B", help="by default, all")
+    export.add_argument("--final", action="store_true", help="leave out provisional rows")
     inspect = command("inspect", _inspect)
     inspect.add_argument("state", nargs="?", type=Path, metavar="FOLDER", help="by default, the `state` setting")
     inspect.add_argument("--json", action="store_true", help="print JSON")
@@ -147,6 +157,26 @@ def _demo(options: argparse.Namespace) -> int:
     from processor.demo import show
 
     _until_signalled(lambda stop: show(settings, stop))
+    return 0
+
+
+def _export(options: argparse.Namespace) -> int:
+    """Write a snapshot of the results. The daemon may be running."""
+    settings = _settings(options)
+    from processor.decode.spellings import read_moment
+    from processor.export import Export
+    from processor.plan import make_setup
+    from processor.settings import OffloadSettings
+
+    span: dict[str, int] = {}
+    for bound, text in (("since", options.since), ("until", options.until)):
+        try:
+            span |= {} if text is None else {bound: read_moment(text)}
+        except ValueError as error:
+            raise SettingsError(f"{text!r} {error}.") from None
+    gc.enable()
+    offload = OffloadSettings(to=options.out, format=options.format, streams=options.streams, final=options.final)
+    print(Export(settings, make_setup(settings, (), provisional=True), offload, **span).run(threading.Event()))
     return 0
 
 

@@ -85,6 +85,8 @@ def _assign(values: dict[str, Any], key: str, text: str) -> None:
     place: Any = values
     try:
         for part in path:
+            if part == "retention" and isinstance(place.get(part), str):
+                place[part] = {"default": place[part]}
             place = place[int(part)] if isinstance(place, list) else place.setdefault(part, {})
         place[last] = value
     except (AttributeError, IndexError, TypeError, ValueError):

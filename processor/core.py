@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from actors.queries import Query
 from processor.engine import Engine
 from processor.horizon_report import horizon_report
 from processor.plan import Setup
 from routing.clock import Backlog, StreamClock
 from routing.kernel import Bytes
+from routing.records import empty_batch
 from routing.router import Parcel
 
 
@@ -43,6 +45,14 @@ class Core(ABC):
     def report(self, partition: str, backlog: Backlog) -> None:  # noqa: B027
         """Says what a partition has that is not yet submitted."""
 
+    async def erase(self, entity: str) -> None:
+        """On return the erasure is durable."""
+        await (await self.submit(Parcel("erasures", empty_batch(), erase=(entity,))))
+
+    @abstractmethod
+    async def query(self, query: Query) -> bytes:
+        """The current rows, as JSON Lines. An `OutageError` says that some of them are out of reach."""
+
     @abstractmethod
     def engines(self) -> Mapping[int | None, Engine]:
         """Those in this process, by their lanes."""
@@ -60,8 +70,11 @@ class Standalone(Core):
         self.engine, self.setup = engine, engine.setup
 
     async def submit(self, parcel: Parcel) -> asyncio.Future[Bytes]:
-        submitting = self.engine.submit(parcel)
-        return await (self.engine.shielded(submitting) if parcel.readings else submitting)  # A stop may cancel those.
+        submitting, cancellable = self.engine.submit(parcel), parcel.readings or parcel.erase
+        return await (self.engine.shielded(submitting) if cancellable else submitting)
+
+    async def query(self, query: Query) -> bytes:
+        return await self.engine.query(query)
 
     def hold(self, hold: Hold) -> None:
         hold.apply(self.engine.router.clock, self.setup.now())

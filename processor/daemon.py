@@ -2,32 +2,38 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from checkpoints.folder import StateFolder
 from processor.core import Core, Standalone
 from processor.decode.fields import FieldMaps
 from processor.engine import Engine, running
 from processor.links import Links
-from processor.plan import make_setup
-from processor.settings import Settings, SinkSettings
-from processor.sinks.feed import Relay
+from processor.plan import Setup, make_setup
+from processor.settings import Settings
+from processor.sinks.feed import Feed, Recent, Relay
 from processor.sinks.files import RolledFiles
-from processor.sinks.output import Output
+from processor.sinks.firehose import Firehose
+from processor.sinks.output import Channel, Output
 from processor.sinks.stdout import Stdout
+from processor.sinks.webhook import Webhook
+from processor.snapshots import clear_leftovers
 from processor.sources.follow import FollowedFile
 from processor.sources.uploads import Uploads
-from processor.streams import sink_streams
+from processor.streams import chosen_streams, sink_streams
 from processor.waiting import finish_within, set_within
-from routing.times import wall_clock
+from routing.times import NEVER, wall_clock
 
 if TYPE_CHECKING:
     from processor.kafka.source import KafkaSource
 
+_log = logging.getLogger("tarry")
 TICK_SECONDS = 1.0
+_TRIM_SECONDS = 2.0
 #: How long a stop waits for each thing outside. What is not done by then is done after the next start.
 PARTING_SECONDS = 5.0
 #: Kafka sources pause while so many bytes of a stream wait for a Kafka sink.
@@ -43,35 +49,48 @@ class Daemon:
     links: Links
     kafka_sources: Sequence["KafkaSource"] = ()
     relays: Sequence[Relay] = ()
+    #: A cluster has neither: its topics serve.
+    rejected: Recent | None = None
+    firehose: Firehose | None = None
 
     @property
     def inputs(self) -> list[str]:
         return [name for name in self.uploads if name]
 
 
-def _sinks(settings: Settings, folder: StateFolder, others: Sequence[Output]) -> list[SinkSettings]:
-    """Nothing is thrown away: results and rejected records that no sink keeps go to the state folder."""
-    sinks = list(settings.sinks)
-    fallback = SinkSettings(type="file", path=folder.path / "out")
-    if not sinks and not others:
-        sinks.append(fallback)
-    if not any(sink.type == "file" and "rejected" in sink_streams(settings, sink) for sink in sinks):
-        sinks.append(fallback.model_copy(update={"streams": ("rejected",)}))
-    return sinks
-
-
-def _outputs(settings: Settings, sinks: Sequence[SinkSettings]) -> Iterator[Output]:
-    for sink in (sink for sink in sinks if sink.type in ("file", "stdout")):
+def _outputs(settings: Settings) -> Iterator[Output]:
+    for sink in (sink for sink in settings.sinks if sink.type in ("file", "stdout")):
         updates = sink.emit == "updates"
         for stream in sink_streams(settings, sink):
             yield RolledFiles(sink.path, stream, updates) if sink.path else Stdout(stream, updates)
 
 
 def _relays(settings: Settings, folder: StateFolder) -> Iterator[Relay]:
-    for sink in (sink for sink in settings.sinks if sink.type == "kafka"):
-        from processor.kafka.sink import KafkaSink  # Slow to import.
+    for sink in settings.sinks:
+        if sink.type == "webhook":
+            yield Webhook(sink, sink_streams(settings, sink), folder.path / "feeds")
+        elif sink.type == "kafka":
+            from processor.kafka.sink import KafkaSink  # Slow to import.
 
-        yield KafkaSink(sink, sink_streams(settings, sink), folder.path / "feeds")
+            yield KafkaSink(sink, sink_streams(settings, sink), folder.path / "feeds")
+
+
+def _warn_of_strays(folder: StateFolder, outputs: Sequence[Output]) -> None:
+    fed = {output.folder for output in outputs if isinstance(output, Feed)}
+    for path in sorted(
+        {path.parent.parent for path in folder.path.glob("feeds/*/*/*/*.jsonl") if path.parent not in fed}
+    ):
+        _log.warning("%s may have undelivered rows, of a sink that is no longer set. You may delete it.", path)
+
+
+def offloads(
+    settings: Settings, setup: Setup, links: Links, on_duty: Callable[[], bool]
+) -> Iterator[Coroutine[Any, Any, None]]:
+    for offload in settings.offloads:
+        from processor.export import Export, Schedule  # Slow to import.
+
+        schedule = Schedule(Export(settings, setup, offload), on_duty)
+        yield links.keep(schedule.name, schedule.run, (5.0, 300.0), vital=False)
 
 
 def _kafka_sources(settings: Settings, fields: FieldMaps, core: Standalone, relays: list[Relay]) -> list["KafkaSource"]:
@@ -80,7 +99,7 @@ def _kafka_sources(settings: Settings, fields: FieldMaps, core: Standalone, rela
     from processor.kafka.source import KafkaSource, source_name  # Slow to import.
 
     def congested() -> bool:
-        return any(feed.waiting_bytes > _CONGESTION_BYTES for relay in relays for feed in relay.feeds)
+        return any(feed.waiting_bytes > _CONGESTION_BYTES for relay in relays if relay.vital for feed in relay.feeds)
 
     router = core.engine.router
     router.clock.watch([source_name(topic) for source in own for topic in source.topic])
@@ -92,14 +111,26 @@ async def _keep_ticking(engine: Engine, stop: asyncio.Event) -> None:
         await engine.tick()
 
 
+async def _keep_trimming(folder: StateFolder, feeds: Sequence[Recent], stop: asyncio.Event) -> None:
+    while not await set_within(stop, _TRIM_SECONDS):
+        await asyncio.to_thread(clear_leftovers, folder.path)
+        for feed in feeds:
+            await asyncio.to_thread(feed.trim)
+
+
 @asynccontextmanager
 async def started(
     settings: Settings, folder: StateFolder, others: Sequence[Output] = (), now: Callable[[], int] = wall_clock
 ) -> AsyncIterator[Daemon]:
     """Recovers and runs. Leaving drains and checkpoints, and makes nothing final. A failure commits nothing."""
     relays = list(_relays(settings, folder))
-    outputs = [*_outputs(settings, _sinks(settings, folder, others)), *others]
-    outputs += [feed for relay in relays for feed in relay.feeds]
+    rejected = Recent(
+        folder.path, Channel("rejected", False), asyncio.Event(), settings.retention_of("rejected"), NEVER
+    )
+    firehose = Firehose(folder.path / "firehose", chosen_streams(settings), settings.firehose)
+    recent = [rejected, *firehose.feeds.values()]
+    outputs = [*_outputs(settings), *others, *recent, *(feed for relay in relays for feed in relay.feeds)]
+    _warn_of_strays(folder, outputs)
     setup = make_setup(settings, (output.channel for output in outputs), provisional=True, now=now)
     fields, links, stop, finish = FieldMaps(settings, setup.plan), Links(), asyncio.Event(), asyncio.Event()
     async with running(setup, folder, outputs) as engine:
@@ -111,16 +142,24 @@ async def started(
             *(own.run() for own in uploads.values()),
             *(file.run(stop) for file in files),
             _keep_ticking(engine, stop),
+            _keep_trimming(folder, recent, stop),
             engine.keep_checkpointing(settings.checkpoint_every, stop),
         ]
         tasks = [engine.spawn(job) for job in jobs]
         readers = [engine.spawn(links.keep(own.name, functools.partial(own.read, stop))) for own in topics]
-        writers = [engine.spawn(links.keep(own.name, functools.partial(own.run, finish))) for own in relays]
+        writers = [
+            engine.spawn(
+                links.keep(own.name, functools.partial(own.run, finish), (1, own.longest_pause), vital=own.vital)
+            )
+            for own in relays
+        ]
+        schedules = [engine.spawn(job) for job in offloads(settings, setup, links, lambda: True)]
         try:
-            yield Daemon(settings, core, uploads, links, topics, relays)
+            yield Daemon(settings, core, uploads, links, topics, relays, rejected, firehose)
             stop.set()
             for own in uploads.values():
                 own.close()
+            await finish_within(0, schedules)
             await finish_within(PARTING_SECONDS, readers)
             await asyncio.wait(tasks)
             await engine.checkpoint()
@@ -128,6 +167,8 @@ async def started(
             for relay in relays:
                 relay.wake()
             await finish_within(PARTING_SECONDS, writers)
+            await engine.finish_erasures(engine.checkpoint)
         finally:
+            firehose.close()
             for own in uploads.values():
                 own.abandon()

@@ -15,7 +15,7 @@ from processor.configure import check_settings
 from processor.daemon import Daemon, started
 from processor.decode.fields import unknown_input
 from processor.replay import Replay
-from processor.sinks.feed import Feed
+from processor.sinks.feed import Feed, positioned
 from processor.sinks.output import Channel
 from processor.sources.uploads import FullError
 from processor.streams import chosen_streams
@@ -44,6 +44,9 @@ class Embedded:
             except FullError:
                 await asyncio.sleep(_RETRY_SECONDS)
 
+    async def erase(self, entity: str) -> None:
+        await self._daemon.core.erase(entity)
+
     async def rows(self, stream: str, *, follow: bool = True) -> AsyncIterator[dict[str, Any]]:
         """A stream's rows, each once, from where its reader left off. After a crash some come again.
 
@@ -55,12 +58,14 @@ class Embedded:
         while not self._stopped:
             changed.clear()
             lines = await asyncio.to_thread(feed.read, self._positions[stream], _READ_BYTES)
-            for line in lines.splitlines(keepends=True):
+            end = self._positions[stream] + len(lines)
+            for position, line in positioned(lines, self._positions[stream]):
                 if self._stopped:
                     return
-                self._positions[stream] += len(line)
+                self._positions[stream] = position
                 yield orjson.loads(line)
             if lines and not self._stopped:
+                self._positions[stream] = end
                 feed.release(self._positions[stream])
             elif not follow:
                 return
@@ -77,7 +82,7 @@ class Embedded:
 @asynccontextmanager
 async def embed(*, emit: Literal["updates", "final"] = "updates", **settings: Any) -> AsyncIterator[Embedded]:
     """Runs the daemon on the current loop, with no HTTP server. The settings are those of a settings file."""
-    checked, feeds = check_settings(settings), {}
+    checked, feeds = check_settings({"firehose": "0s"} | settings), {}
     assert checked.state
     with claim(checked.state) as folder:
         for stream in chosen_streams(checked):

@@ -10,7 +10,7 @@ import asyncio
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
@@ -20,12 +20,15 @@ import numpy as np
 import orjson
 
 from actors.actor import Actor
+from actors.queries import Query
 from actors.shard import Shard
 from checkpoints.folder import StateFolder
-from checkpoints.manifest import Manifest
+from checkpoints.manifest import Erasure, Manifest
 from processor import upkeep
+from processor.paging import Slice, encoded_slice, gather_page
 from processor.plan import Setup
 from processor.publisher import Publisher, Step, deliver
+from processor.scrubbing import scrub
 from processor.sinks.output import Output
 from processor.waiting import ready, set_within, task_group
 from routing.entry import Entry
@@ -40,6 +43,8 @@ _log = logging.getLogger("tarry")
 _T = TypeVar("_T")
 #: A journal of this size brings the next checkpoint forward, which bounds the time to recover.
 _JOURNAL_BYTES = 256 << 20
+#: An erasure brings it forward too, but leaves readers of the event stream the time to see its notice.
+_ERASURE_SECONDS = 3.0
 #: Each lane counts arrivals from a number of its own, so that they name records across a cluster.
 _LANE_SHIFT = 44
 
@@ -58,13 +63,17 @@ class Engine:
         self._actor_tasks: list[asyncio.Task[None]] = []
         #: Entries pass one at a time, and so do checkpoints.
         self._turn, self._checkpointing = asyncio.Lock(), asyncio.Lock()
-        self._journal_full = asyncio.Event()
+        #: Queries pass one at a time, which bounds what they take from input.
+        self._reading, self._journal_full = asyncio.Lock(), asyncio.Event()
+        #: The erasures that no segment has anything of any more.
+        self._purged: list[Erasure] = []
+        self._checkpointed_erasures = manifest.erasures
         self._failed = False
 
     async def submit(self, parcel: Parcel, *, sweep: bool = False) -> asyncio.Future[Bytes]:
         """On return the records are durable. The future has their verdicts, once their rows are written."""
         async with self._turn:
-            if (parcel.readings or self.setup.lane is not None) and not len(parcel.batch) and not sweep:
+            if (parcel.readings or self.setup.lane is not None) and not (len(parcel.batch) or sweep or parcel.erase):
                 self.router.note(parcel, self.setup.now())
                 return ready(parcel.batch.verdicts)
             return await self._append(self.router.take(parcel, self.setup.now(), sweep=sweep))
@@ -97,20 +106,51 @@ class Engine:
             self.checkpoint_seconds, self.checkpointed_at = time.monotonic() - started, time.time()
             return manifest
 
-    async def keep_checkpointing(self, every: int, stop: asyncio.Event) -> None:
+    async def keep_checkpointing(
+        self, every: int, stop: asyncio.Event, checkpoint: Callable[[], Awaitable[object]] | None = None
+    ) -> None:
         """Returns when `stop` is set, but never in the middle of a checkpoint."""
-        stopping = self.spawn(stop.wait())
+        checkpoint, stopping = checkpoint or self.checkpoint, self.spawn(stop.wait())
         stopping.add_done_callback(lambda _: self._journal_full.set())
         while not stop.is_set():
-            await set_within(self._journal_full, every / SECOND)
+            due = time.monotonic() + every / SECOND
+            while (left := due - time.monotonic()) > 0 and not self._journal_full.is_set():
+                due = min(due, time.monotonic() + _ERASURE_SECONDS) if self.publisher.erasures else due
+                await set_within(self._journal_full, min(left, 1))
             self._journal_full.clear()
             if not stop.is_set():
-                await self.checkpoint()
+                await checkpoint()
                 await self.tidy()
+                await self.finish_erasures(checkpoint)
 
     async def tidy(self) -> None:
         async with self._checkpointing:
-            await upkeep.tidy(self.actors, self.checkpoints, self._threads)
+            await upkeep.tidy(self.actors, self.router.clock.time, self.checkpoints, self._threads)
+
+    async def finish_erasures(self, checkpoint: Callable[[], Awaitable[object]]) -> None:
+        """Removes from the files the entities that were erased before the last checkpoint."""
+        # Recovery compares the outputs with what it writes again, so only rows before a checkpoint may change.
+        if not (due := [own for own in self._checkpointed_erasures if own in self.publisher.erasures]):
+            return
+        if any(own not in self._purged for own in due):
+            async with self._checkpointing:
+                await upkeep.purge(self.actors, self._threads)
+            await checkpoint()
+        self._purged = due
+        for erasure in due:
+            if await self.off_loop(scrub, self._folder.path, self.publisher.outputs, erasure):
+                self.publisher.erasures.remove(erasure)
+        if self.publisher.erasures != due:
+            await checkpoint()
+
+    async def query(self, query: Query) -> bytes:
+        """The current rows, as JSON Lines."""
+
+        async def ask(shard: int, own: Query) -> Slice:
+            return await self.actors[shard].ask(functools.partial(encoded_slice, query=own))
+
+        async with self._reading:
+            return await gather_page(query, len(self.actors), ask)
 
     async def rescale(self, shards: int) -> None:
         """Input waits meanwhile: for what changed during the checkpoint, and for the new shards to load."""
@@ -119,8 +159,9 @@ class Engine:
             async with self._turn:
                 manifest = await (await self._cut())(shards)
                 if shards != len(self.actors):
-                    await self._stop_actors()
-                    await self._start_actors(manifest)
+                    async with self._reading:
+                        await self._stop_actors()
+                        await self._start_actors(manifest)
 
     def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         """Runs a task whose failure is the engine's, and which the engine's failure cancels."""
@@ -178,6 +219,7 @@ class Engine:
                 await self.off_loop(output.sync)
             # 4. So are the segments. 5. The manifest is replaced. 6. What it does not need is deleted.
             await self.off_loop(folder.commit, manifest, older_files)
+            self._checkpointed_erasures = manifest.erasures
             return manifest
 
         return commit
@@ -226,7 +268,7 @@ def _first_checkpoint(setup: Setup, folder: StateFolder) -> Manifest:
     streams = ["events", *(operator.name for operator in setup.plan.operators)]
     watermarks = [dict.fromkeys(streams, Watermark())] * setup.shards
     progress = no_progress((setup.lane or 0) << _LANE_SHIFT)
-    manifest = Manifest(setup.shape, progress, [{}] * setup.shards, watermarks, {}, {}, [], {})
+    manifest = Manifest(setup.shape, progress, [{}] * setup.shards, watermarks, {}, {}, [], {}, [])
     folder.journal.roll(1)
     folder.commit(manifest, set())
     return manifest

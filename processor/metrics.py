@@ -28,12 +28,14 @@ CATALOGUE: dict[str, tuple[str, tuple[str, ...], str]] = {
     "stream_clock_held": ("gauge", (), "1 while a backlog or a grace period holds the stream clock."),
     "horizon_seconds": ("gauge", ("stream",), "The global horizon, as Unix time."),
     "watermark_seconds": ("gauge", ("shard", "stream"), "A shard's watermark, as Unix time."),
-    "entities": ("gauge", ("shard",), "Entities known."),
+    "entities": ("gauge", ("shard",), "Entities in memory."),
     "row_memory_bytes": ("gauge", ("shard",), "Memory taken by open events and rows."),
     "mailbox_messages": ("gauge", ("shard",), "Messages waiting for a shard."),
     "uploads_waiting_bytes": ("gauge", (), "Uploads taken and not yet in the journal."),
     "uploads_refused_total": ("counter", (), "Uploads answered with 429, or with 503 in an outage."),
     "link_up": ("gauge", ("link",), "1 while a connection to Kafka or another system works."),
+    "link_failures_total": ("counter", ("link",), "Failed attempts, such as a webhook's deliveries."),
+    "erasures_pending": ("gauge", (), "Erased entities that some file in the state folder still names."),
     "kafka_lag": ("gauge", ("topic", "partition"), "Offsets not yet read."),
     "sink_waiting_bytes": ("gauge", ("sink",), "Rows in the state folder that a sink has not yet delivered."),
     "checkpoints_total": ("counter", (), "Checkpoints committed by this process."),
@@ -93,6 +95,7 @@ def _of_engine(engine: Engine) -> Iterator[Metric]:
     yield _metric("entities", {shard: size.entities for shard, size in enumerate(publisher.sizes)})
     yield _metric("row_memory_bytes", {shard: size.memory for shard, size in enumerate(publisher.sizes)})
     yield _metric("mailbox_messages", {shard: actor.waiting for shard, actor in enumerate(engine.actors)})
+    yield _metric("erasures_pending", len(publisher.erasures))
     yield _metric("checkpoints_total", engine.checkpoints)
     yield _metric("checkpoint_duration_seconds", engine.checkpoint_seconds)
     yield _metric("checkpoint_timestamp_seconds", engine.checkpointed_at)
@@ -116,6 +119,7 @@ def _read(daemon: Daemon) -> Iterator[Metric]:
     yield _metric("uploads_waiting_bytes", sum(own.waiting_bytes for own in daemon.uploads.values()))
     yield _metric("uploads_refused_total", sum(own.refused for own in daemon.uploads.values()))
     yield _metric("link_up", {name: cause is None for name, cause in daemon.links.states.items()})
+    yield _metric("link_failures_total", {name: daemon.links.failures[name] for name in daemon.links.states})
     yield _metric("kafka_lag", {key: lag for source in daemon.kafka_sources for key, lag in source.lags.items()})
     yield _metric("sink_waiting_bytes", {own.name: sum(f.waiting_bytes for f in own.feeds) for own in daemon.relays})
 

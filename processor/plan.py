@@ -50,12 +50,21 @@ def time_rules(settings: Settings) -> TimeRules:
     max_hold = min(3 * settings.lateness, NEVER) if settings.max_hold is None else settings.max_hold
     if settings.lateness == NEVER:
         max_hold = NEVER
-    return TimeRules(settings.lateness, max_hold, settings.clock.tolerance, settings.clock.max_future)
+    idle = max([0, *_retention(settings).values()])
+    forget = max(settings.forget_after, idle)
+    return TimeRules(settings.lateness, max_hold, settings.clock.tolerance, settings.clock.max_future, idle, forget)
+
+
+def _retention(settings: Settings) -> dict[str, int]:
+    """Of the streams that are stored."""
+    streams = dict.fromkeys("points" if name == "latest" else name for name in chosen_streams(settings))
+    return {name: settings.retention_of(name) for name in streams if name != "rejected"}
 
 
 def _plan(settings: Settings, channels: list[Channel], provisional: bool) -> Plan:
     # The daemon works out its streams whether or not a sink takes them, so that its sinks are free to change.
-    chosen = chosen_streams(settings) if provisional else ()
+    named = (name for sink in settings.sinks for name in sink.streams or ())
+    chosen = (*chosen_streams(settings), *named) if provisional else ()
     streams, shown = {*chosen, *(channel.stream for channel in channels)}, _shown_fields(settings)
     needed = _needed_fields(operators_for(settings, streams, tuple(Column(name, Kind.TEXT) for name in shown)))
     kept = tuple(Column(name, needed.get(name, Kind.TEXT), hidden=name not in shown) for name in shown | needed)
@@ -70,6 +79,7 @@ def _plan(settings: Settings, channels: list[Channel], provisional: bool) -> Pla
         finals=frozenset(channel.stream for channel in channels if not channel.updates),
         provisional=provisional,
         memory=settings.memory,
+        retention=_retention(settings) if provisional else {},
     )
 
 

@@ -20,7 +20,7 @@ from actors.changes import Change, Op, Report, Size
 from actors.operators.joins import RIGHT_ARRIVAL
 from actors.shard import Shard
 from checkpoints.disk import Data
-from checkpoints.manifest import Manifest
+from checkpoints.manifest import Erasure, Manifest
 from processor.plan import Setup
 from processor.sinks import jsonl
 from processor.sinks.output import Channel, Output
@@ -33,9 +33,15 @@ from routing.kernel import Bytes, Ints
 from routing.records import Verdict
 
 DELIVERY_ROWS = 1 << 14
+#: Of each shard, the first to be seen.
+SAMPLED_ENTITIES = 64
 
 
 def _encode(change: Change, channel: Channel, rev: int) -> Data:
+    if channel.sample:
+        assert change.entities is not None
+        some = slice(int(change.entities.searchsorted(SAMPLED_ENTITIES)))
+        change = change._replace(runs=change.runs[some], names=change.names[some])
     if not channel.arrow:
         return jsonl.encode(change, channel, rev)
     from processor.sinks import arrow  # Slow to import.
@@ -58,7 +64,8 @@ class Delivery:
         takers = [own for own in channels if own.stream == change.stream and own.updates == updates]
         if takers and (count := change.runs.total):
             self.rows[change.stream, change.op] += count
-            self.parts += [(channel, _encode(change, channel, rev)) for channel in takers]
+            sampled = change.entities is not None and change.entities[0] < SAMPLED_ENTITIES
+            self.parts += [(own, _encode(change, own, rev)) for own in takers if sampled or not own.sample]
 
 
 def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel]) -> Generator[Delivery, None, Delivery]:
@@ -94,6 +101,7 @@ class Published(NamedTuple):
     counts: dict[str, list[int]]
     entities: list[int]
     unmatched: dict[str, list[Any]]
+    erasures: list[Erasure]
 
 
 class Publisher:
@@ -107,6 +115,7 @@ class Publisher:
         #: For each shard. Only what the journal has made durable and the outputs have been given is here.
         self.watermarks = manifest.watermarks
         self.sizes: list[Size] = []
+        self.erasures = list(manifest.erasures)
         self._queue: asyncio.Queue[Step | asyncio.Future[Published]] = asyncio.Queue(MAILBOX_SIZE - 1)
 
     def horizons(self) -> dict[str, Watermark]:
@@ -130,10 +139,11 @@ class Publisher:
             if isinstance(item, Step):
                 await self._publish(item)
             elif not item.cancelled():
-                positions = {output.name: output.position for output in self.outputs}
+                positions = self._positions()
                 entities = [size.entities for size in self.sizes]
                 unmatched: dict[str, list[Any]] = {name: own.stored() for name, own in self._unmatched.items()}
-                item.set_result(Published(self.watermarks, positions, self.tally.stored(), entities, unmatched))
+                counts, erasures = self.tally.stored(), list(self.erasures)
+                item.set_result(Published(self.watermarks, positions, counts, entities, unmatched, erasures))
 
     async def _publish(self, step: Step) -> None:
         reports: dict[int, Report] = {}
@@ -165,10 +175,22 @@ class Publisher:
             for change in own.step(added, matched[name], _merged(watermarks)[name].time, step.entry.restate):
                 delivery.add(change, self.channels(), step.entry.number)
             parts += self._take(delivery)
+        parts += self._notices(step.entry)
         await self._write(parts + self._marks(watermarks) if step.entry.sweep and self._gives_marks else parts)
         self.watermarks = watermarks
+        self.erasures += [Erasure(name, self._positions()) for name in step.entry.erase]
         if not step.verdicts.cancelled():
             step.verdicts.set_result(verdicts)
+
+    def _positions(self) -> dict[str, int]:
+        return {output.name: output.position for output in self.outputs}
+
+    def _notices(self, entry: Entry) -> list[tuple[Channel, Data]]:
+        return [
+            (channel, jsonl.erasure_notice(channel, name, entry.now))
+            for name in entry.erase
+            for channel in self.channels()
+        ]
 
     def _take(self, delivery: Delivery) -> list[tuple[Channel, Data]]:
         for (stream, op), count in delivery.rows.items():

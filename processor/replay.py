@@ -12,6 +12,7 @@ from typing import cast
 
 from actors.operators.eta import MAINTENANCE, ROUTES
 from checkpoints.folder import StateFolder, claim
+from processor.dashboard.report import Sample, write_report
 from processor.decode.fields import FieldMap, FieldMaps
 from processor.engine import Engine, running
 from processor.plan import make_setup
@@ -50,7 +51,7 @@ class Replay:
         inputs = [*(file for _, file in sides), *files]
         if settings.state and STDIN in inputs:
             raise SettingsError("A replay of standard input cannot be resumed, so it cannot have a state.")
-        self._settings, self._out = settings, out
+        self._settings, self.out = settings, out
         self.sizes = {name: 0 if name == STDIN else Path(name).stat().st_size for name in inputs}
         chosen = chosen_streams(settings, eta=any(name in (ROUTES.name, MAINTENANCE.name) for name, _ in sides))
         streams = dict.fromkeys([*chosen, "rejected"])
@@ -58,6 +59,7 @@ class Replay:
         for output in self.outputs:
             if output.path.exists() and any(output.path.samefile(name) for name in inputs if name != STDIN):
                 raise InputError(f"{output.path} is an input, and would be written over. Choose another --out.")
+        self._samples = [Sample(stream) for stream in streams if stream not in ("events", "latest", "eta", "rejected")]
         setup = make_setup(settings, (output.channel for output in self.outputs), provisional=False)
         maps = FieldMaps(settings, setup.plan)
         self._fields = dict.fromkeys(files, maps[None]) | {file: maps[name] for name, file in sides}
@@ -77,7 +79,7 @@ class Replay:
         """`progress` is told how many bytes have been read. With a state, `stop` leaves a checkpoint to resume."""
         self._prepare()
         with self._state() as folder:
-            async with running(self._setup, folder, list(self.outputs)) as engine:
+            async with running(self._setup, folder, [*self.outputs, *self._samples]) as engine:
                 done = asyncio.Event()
                 if self._settings.state:
                     checkpoints = engine.spawn(engine.keep_checkpointing(self._settings.checkpoint_every, done))
@@ -92,21 +94,24 @@ class Replay:
                     await engine.checkpoint()
                 self._outcome.tally = engine.publisher.tally
                 self._outcome.entities = sum(size.entities for size in engine.publisher.sizes)
-        for output in self.outputs if self._outcome.complete else ():
-            output.finish(self._setup.plan.schemas.get(output.name))
-        return self._outcome
+        outcome, schemas = self._outcome, self._setup.plan.schemas
+        if outcome.complete:
+            for output in self.outputs:
+                output.finish(schemas.get(output.name))
+            write_report(self.out, self._settings.dashboard, self._samples, outcome.tally, outcome.entities, schemas)
+        return outcome
 
     def _prepare(self) -> None:
         for name in self.sizes:
             if name != STDIN and Path(name).is_file():  # Fail before anything is written over.
                 with self._reading(name):
                     pass
-        self._out.mkdir(parents=True, exist_ok=True)
+        self.out.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
     def _state(self) -> Iterator[StateFolder]:
         if self._settings.state is None:  # Rows that do not fit in memory still need a place.
-            with TemporaryDirectory(prefix=".tarry-", dir=self._out) as scratch, claim(Path(scratch)) as folder:
+            with TemporaryDirectory(prefix=".tarry-", dir=self.out) as scratch, claim(Path(scratch)) as folder:
                 yield folder
             return
         with claim(self._settings.state) as folder:

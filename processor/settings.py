@@ -1,11 +1,14 @@
 """The settings, each with its default and its description."""
 
+import base64
 import ipaddress
 import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, FilePath, SecretStr, model_validator
@@ -58,6 +61,28 @@ def _topic(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,180}", name.replace("{stream}", "stream")):
         raise ValueError(f"{name!r} is not a name for Kafka: use letters, digits, '.', '_' and '-'")
     return name
+
+
+def _url(url: SecretStr) -> SecretStr:
+    if (parts := urlsplit(url.get_secret_value())).scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("it is not an http or https URL")
+    return url
+
+
+def signing_key(secret: SecretStr) -> bytes:
+    text = secret.get_secret_value().removeprefix("whsec_")
+    return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+
+
+def _signing_secret(secret: SecretStr) -> SecretStr:
+    with suppress(ValueError):
+        if signing_key(secret):
+            return secret
+    raise ValueError("receivers read it as base64. Make one with: echo whsec_$(openssl rand -base64 32)")
+
+
+def _by_stream(value: Any) -> Any:
+    return {"default": "90d", **value} if isinstance(value, dict) else {"default": value}
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -250,20 +275,45 @@ class SinkSettings(_Endpoint):
         "file": ("path", "emit streams"),
         "stdout": ("", "emit streams"),
         "kafka": ("brokers", "emit streams topic compression"),
+        "webhook": ("url secret", "emit streams name"),
     }
 
-    type: Literal["file", "stdout", "kafka"] = _setting(..., "The kind of sink.")
+    type: Literal["file", "stdout", "kafka", "webhook"] = _setting(..., "The kind of sink.")
     emit: Literal["updates", "final"] = _setting("updates", "Every change at once, or each row once it is final.")
     streams: Names | None = _setting(None, "The streams for this sink. By default, `streams`.")
     path: Path | None = _setting(None, "File: the folder.")
     topic: Topic = _setting("tarry.{stream}", "Kafka: the topic. Without `{stream}` in it, each row names its stream.")
     compression: Literal["gzip", "snappy", "lz4", "zstd"] | None = _setting(None, "Kafka: the codec.")
+    url: Annotated[SecretStr, AfterValidator(_url)] | None = _setting(None, "Webhook: where to post.")
+    secret: Annotated[SecretStr, AfterValidator(_signing_secret)] | None = _setting(
+        None, "Webhook: `whsec_` and base64."
+    )
+    name: Name | None = _setting(None, "Webhook: names it in metrics, and keeps its undelivered rows if `url` changes.")
+
+
+class OffloadSettings(_Section):
+    to: str = _setting(..., "A folder, or `s3://BUCKET/PREFIX`.")
+    every: Duration = _setting("1h", "The time between snapshots. They fall on its multiples.", ge=SECOND, lt=NEVER)
+    window: Duration = _setting("unlimited", "How far back from the stream clock a snapshot reaches.")
+    format: Literal["parquet", "csv", "geojson"] = _setting("parquet", "The files' format.")
+    streams: Names | None = _setting(None, "The streams. By default, all but `rejected`.")
+    final: bool = _setting(False, "Whether to leave out provisional rows.")
+
+
+class DashboardSettings(_Section):
+    tiles: str | None = _setting(
+        None,
+        "A map's URL, with `{z}`, `{x}` and `{y}`. Its server learns where your entities are.",
+        pattern=r"^https?://[\w.:-]+/[^\s]*$",
+    )
+    attribution: str = _setting("", "The credit that those tiles need.")
 
 
 class ClusterSettings(_Section):
     group: Topic = _setting(..., "Daemons with the same group share the work. It begins its topic's and groups' names.")
     storage: str = _setting(..., "A folder that all nodes share, or `s3://BUCKET/PREFIX`, for checkpoints.")
     lanes: int = _setting(12, "How many parts the work is cut into. It cannot be changed later.", ge=1, le=MAX_SHARDS)
+    advertise: str | None = _setting(None, "The URL at which other nodes reach this one. By default, from `listen`.")
     session: Duration = _setting("10s", "How long a node may be silent before its work is given away.", lt=NEVER)
 
 
@@ -277,8 +327,13 @@ class Settings(_Section):
     checkpoint_every: Duration = _setting("10s", "The time between checkpoints.", gt=0)
     memory: Size = _setting("384MB", "How much memory open events and rows may take. The rest stay on disk.", gt=0)
     streams: Names | None = _setting(None, "The streams to produce. By default all that apply, except `events`.")
+    retention: Annotated[dict[str, Duration], BeforeValidator(_by_stream)] = _setting(
+        "90d", "How long results can be queried. Or a table by stream, with `default` for the others."
+    )
+    forget_after: Duration = _setting("unlimited", "How long after its last event an entity's odometer is dropped too.")
+    firehose: Duration = _setting("1h", "How far back the event stream can resume. `0s` turns it off.")
     listen: str = _setting("127.0.0.1:8080", "The HTTP address. Port 0 takes any free port.")
-    token: SecretStr | None = _setting(None, "The bearer token for `/v1` routes. Required beyond loopback.")
+    token: SecretStr | None = _setting(None, "Guards every route that shows or changes data. Required beyond loopback.")
     fields: FieldSettings = FieldSettings()
     clock: ClockSettings = ClockSettings()
     points: PointSettings = PointSettings()
@@ -289,7 +344,12 @@ class Settings(_Section):
     operators: dict[Name, OperatorSettings] = {}
     sources: tuple[SourceSettings, ...] = ()
     sinks: tuple[SinkSettings, ...] = ()
+    offloads: tuple[OffloadSettings, ...] = ()
+    dashboard: DashboardSettings = DashboardSettings()
     cluster: ClusterSettings | None = None
+
+    def retention_of(self, stream: str) -> int:
+        return self.retention.get(stream, self.retention["default"])
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -301,6 +361,10 @@ class Settings(_Section):
             paths = [item.path.resolve() for item in items if item.path]
             if len(set(paths)) < len(paths):
                 raise ValueError(f"two {kind} have the same path")
+        for kind in ("kafka", "webhook"):
+            names = [(sink.topic, sink.name or sink.url, sink.emit) for sink in self.sinks if sink.type == kind]
+            if len(set(names)) < len(names):
+                raise ValueError(f"two sinks of type {kind!r} have the same destination: give one all their streams")
         topics = [topic for source in self.sources for topic in source.topic]
         if len(set(topics)) < len(topics):
             raise ValueError("a topic is read twice")

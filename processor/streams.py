@@ -17,15 +17,17 @@ from routing.errors import SettingsError
 from routing.schema import Column
 
 BUILT_IN = ("events", "points", "latest", "hangouts", "eta", "rejected")
+_RESERVED = ("fixes", "inbox", "entities", "entity", "dormant", "horizons", "default")
 #: Members that any written row may have.
-ROW_WORDS = frozenset({"entity", "op", "rev", "stream", "final"})
+ROW_WORDS = frozenset({"entity", "op", "rev", "stream", "final", "cursor"})
 
 
 def chosen_streams(settings: Settings, *, eta: bool = True) -> tuple[str, ...]:
     """`streams`, or else all that apply. `eta` is whether routes can come."""
     default = ("points", "latest", "hangouts", *["eta"] * eta, *settings.joins, *settings.operators, "rejected")
     streams = tuple(dict.fromkeys(default if settings.streams is None else settings.streams))
-    for name in (*streams, *(name for sink in settings.sinks for name in sink.streams or ())):
+    named = [name for own in (*settings.sinks, *settings.offloads) for name in getattr(own, "streams", ()) or ()]
+    for name in (*streams, *named, *settings.retention.keys() - {"default"}):
         _check_known(name, settings, "The settings name")
     return streams
 
@@ -36,6 +38,11 @@ def sink_streams(settings: Settings, sink: SinkSettings) -> list[str]:
     return [stream for stream in streams if sink.emit == "updates" or stream != "latest"]
 
 
+def stored_streams(settings: Settings) -> list[str]:
+    """Those that the shards can be asked for."""
+    return [stream for stream in chosen_streams(settings) if stream != "rejected"]
+
+
 def box_columns(settings: Settings) -> dict[str, str]:
     return {settings.points.box_prefix + name + settings.points.box_suffix: name for name in settings.points.boxes}
 
@@ -44,7 +51,7 @@ def operators_for(settings: Settings, streams: Iterable[str], shown: tuple[Colum
     """Those that write the streams, each after those that it reads. `shown` are the kept fields."""
     own = [*settings.joins, *settings.operators]
     for name in own:
-        if name in (*BUILT_IN, "fixes", "inbox", "entities") or own.count(name) > 1:
+        if name in (*BUILT_IN, *_RESERVED) or own.count(name) > 1:
             raise SettingsError(f"A join or an operator cannot be named {name!r}: the name is taken.")
     made, wanted = dict[str, Operator](), ["points" if name == "latest" else name for name in streams]
     while wanted:

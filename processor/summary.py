@@ -39,6 +39,7 @@ def summary(replay: Replay, outcome: Outcome, seconds: float) -> Iterator[str]:
         if output.path.exists():
             count = tally.rejected if output.name == "rejected" else tally.rows(output.name, Op.FINAL)
             yield f"{_line(output.name, count)}  {output.path}"
+    yield f"  {'a report':<28}{replay.out / 'report.html'}"
     yield from _lags(tally)
     yield from _lateness(tally)
     if tally.rejected:

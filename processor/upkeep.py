@@ -1,13 +1,15 @@
 """The work around a checkpoint that is done in slices, or off the shards' threads, so that input goes on."""
 
 import asyncio
+import functools
+from collections.abc import Callable
 from concurrent.futures import Executor
 
 from actors.actor import Actor
 from actors.shard import Shard
-from checkpoints.compaction import compact
-from checkpoints.shelf import Shelf
-from routing.kernel import Ints
+from actors.tables import Table
+from checkpoints import compaction
+from checkpoints.segments import Segment
 
 _PASSES = 4
 
@@ -23,25 +25,39 @@ async def write_ahead(actors: list[Actor]) -> None:
     await asyncio.gather(*map(passes, actors))
 
 
-async def tidy(actors: list[Actor], turn: int, threads: Executor) -> None:
-    """Frees the memory of written rows, and compacts the segments. The next checkpoint deletes the old ones."""
+async def tidy(actors: list[Actor], clock: int, turn: int, threads: Executor) -> None:
+    """Expires results, frees the memory of written rows, and compacts. The next checkpoint deletes old segments."""
     for actor in actors:
+        await actor.ask(lambda shard: shard.pipeline.expire_results(clock))
         await actor.interleave(lambda shard: shard.tables.evict())
-        for name in await actor.ask(lambda shard: list(shard.tables.by_name())):
-            await _compact(actor, name, turn, threads)
+        await _rewrite(
+            actor, lambda own: functools.partial(compaction.compact, own.shelf, *own.extent(), turn), threads
+        )
 
 
-async def _compact(actor: Actor, name: str, turn: int, threads: Executor) -> None:
-    def survey(shard: Shard) -> tuple[Shelf, Ints, Ints, Ints]:
-        table = shard.tables.by_name()[name]
-        return table.shelf, *table.extent()
+async def purge(actors: list[Actor], threads: Executor) -> None:
+    """Rewrites every segment that has anything of an entity which its shard no longer has."""
+    await asyncio.gather(
+        *(_rewrite(own, lambda t: functools.partial(compaction.purge, t.shelf, t.living()), threads) for own in actors)
+    )
 
-    shelf, keys, low, high = await actor.ask(survey)
-    segments = await asyncio.get_running_loop().run_in_executor(threads, compact, shelf, keys, low, high, turn)
 
-    def swap(shard: Shard) -> None:
-        table = shard.tables.by_name()[name]
-        table.shelf = table.shelf.swapping(shelf.segments, segments)
+#: Looks at a table on its shard's thread, and returns the work to be done off it.
+_Rewriter = Callable[[Table], Callable[[], tuple[Segment, ...]]]
 
-    if segments != shelf.segments:
-        await actor.ask(swap)
+
+async def _rewrite(actor: Actor, rewriter: _Rewriter, threads: Executor) -> None:
+    for name in await actor.ask(lambda shard: list(shard.tables.by_name())):
+
+        def survey(shard: Shard, name: str = name) -> tuple[tuple[Segment, ...], Callable[[], tuple[Segment, ...]]]:
+            table = shard.tables.by_name()[name]
+            return table.shelf.segments, rewriter(table) if table.shelf.segments else tuple
+
+        old, work = await actor.ask(survey)
+        if old and (new := await asyncio.get_running_loop().run_in_executor(threads, work)) != old:
+            await actor.ask(functools.partial(_swap, name=name, old=old, new=new))
+
+
+def _swap(shard: Shard, name: str, old: tuple[Segment, ...], new: tuple[Segment, ...]) -> None:
+    table = shard.tables.by_name()[name]
+    table.shelf = table.shelf.swapping(old, new)

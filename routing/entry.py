@@ -43,6 +43,8 @@ class Entry:
     side: str | None = None
     #: Whether the horizons that the batch declares wait until `read_through` has passed it.
     waits: bool = False
+    #: The entities to erase.
+    erase: tuple[str, ...] = ()
 
     @property
     def number(self) -> int:

@@ -12,12 +12,15 @@ from routing.times import BEGINNING, NEVER
 
 
 class TimeRules(NamedTuple):
-    """The settings that decide a record's fate. They may change between runs, so each entry carries them."""
+    """What decides the fate of records and entities. It may change between runs, so each entry carries it."""
 
     lateness: int
     max_hold: int
     tolerance: int
     max_future: int
+    #: How long after its last event an entity leaves memory, and is forgotten.
+    idle: int = NEVER
+    forget: int = NEVER
 
 
 class Floors(NamedTuple):

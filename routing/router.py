@@ -26,12 +26,13 @@ class Parcel(NamedTuple):
     readings: Sequence[Reading] = ()
     #: Partitions' clocks, where the batch is only a share of what they have read.
     clocks: Mapping[str, int] = {}
+    erase: tuple[str, ...] = ()
 
     def parts(self) -> Iterator[tuple[str, slice]]:
         """Each partition that has rows in the batch, and which."""
         start = 0
         for name, count in [(own.partition, own.rows) for own in self.readings] or [(self.partition, len(self.batch))]:
-            if count or not self.readings:
+            if count or not (self.readings or self.erase):
                 yield name, slice(start, start := start + count)
 
 
@@ -50,7 +51,8 @@ class Router:
 
     def take(self, parcel: Parcel, now: int, *, sweep: bool) -> Entry:
         waits = self.note(parcel, now)
-        return replace(self._entry(parcel.batch, now, self._floors(), sweep), side=parcel.side, waits=waits)
+        entry = self._entry(parcel.batch, now, self._floors(), sweep or bool(parcel.erase))
+        return replace(entry, side=parcel.side, waits=waits, erase=parcel.erase)
 
     def note(self, parcel: Parcel, now: int) -> bool:
         """All that a parcel with no records needs. Returns whether its declared horizons have to wait."""
@@ -68,7 +70,7 @@ class Router:
         for reading in parcel.readings:
             clock.poll(reading, arrivals)
             self.positions[reading.partition] = reading.position
-        if not parcel.readings:
+        if not parcel.readings and not parcel.erase:
             clock.report(parcel.partition, parcel.backlog)
         if parcel.position is not None:
             self.positions[parcel.partition] = parcel.position

@@ -5,15 +5,18 @@ import numpy as np
 from routing.kernel import Bytes, Ints, Rows, helper, ints, kernel
 from routing.machine import unsigned_shift
 from routing.records import HASH, Batch, Verdict
+from routing.sides import compose_keys
+from routing.text import HeapWriter
+from routing.values import add_value
 
-_SLOT_BITS = 10
-SLOTS = 1 << _SLOT_BITS
+SLOT_BITS = 10
+SLOTS = 1 << SLOT_BITS
 
 
 @helper
 def _shard_of(entity_hash: int, shards: int) -> int:
     """Each shard owns a range of slots."""
-    return unsigned_shift(entity_hash, 64 - _SLOT_BITS) * shards >> _SLOT_BITS
+    return unsigned_shift(entity_hash, 64 - SLOT_BITS) * shards >> SLOT_BITS
 
 
 @kernel
@@ -37,6 +40,25 @@ def owners(hashes: Ints, shards: int) -> Ints:
     out = np.empty(len(hashes), np.int64)
     _owners(hashes, shards, out)
     return out
+
+
+def ranks(hashes: Ints) -> Ints:
+    """Positive numbers for entities, which rise with their slots."""
+    return hashes >> 1 & 2**63 - 1
+
+
+def owner_of(rank: int, shards: int) -> int:
+    return int(owners(np.array([rank]) << 1, shards)[0])
+
+
+def named(name: str) -> tuple[Rows, Bytes]:
+    """An entity as a record has it."""
+    heap = HeapWriter()
+    return compose_keys(np.array([[add_value(heap, name)]]), heap.finish(), ints(1))
+
+
+def rank_of(name: str) -> int:
+    return int(ranks(named(name)[0][:, HASH])[0])
 
 
 def route(batch: Batch, shards: int) -> list[Ints]:

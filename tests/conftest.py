@@ -64,3 +64,12 @@ def _broker(tmp_path_factory):
 def kafka(_broker):
     """Tests may stop it."""
     return _broker if _broker.process.poll() is None else _broker.start()
+
+
+@pytest.fixture
+def receiver():
+    from tests.support.receivers import Receiver
+
+    with Receiver() as server:
+        yield server
+        server.shutdown()

@@ -19,6 +19,7 @@ from processor.decode.fields import FieldMap
 from routing.records import ENTITY, Verdict, record_schema
 from routing.text import read_text
 from tests.support import reference
+from tests.support.files import traces
 from tests.support.processes import DaemonProcess, eventually
 from tests.support.rows import START, Table, by_key, fix, micros, seconds
 from tests.support.s3 import s3_server
@@ -167,8 +168,16 @@ def test_any_node_takes_uploads_and_a_stopped_cluster_goes_on(cluster):
     assert (answer.status, answer.body["queued"], answer.body["rejected"]) == (202, 20, {"malformed": 1})
     assert nodes[1].post({"route_id": "r", "speed_kmh": 50}, "/v1/inputs/routes").status == 202
     assert nodes[0].request("PUT", "/v1/shards", {"shards": 3}).status == 409
+    text = "{ eta { entity eta } }"
+    eventually(lambda: all(sum(bool(row["eta"]) for row in node.query(text)["eta"]) == 20 for node in nodes))
+    nodes[0].post(fix(0, entity="secret", **bound))
+    assert nodes[1].request("DELETE", "/v1/entities/secret").status == 200
+    eventually(lambda: time.sleep(0.2) or any(row.get("op") == "erase" for row in cluster.rows("final", "eta")))
+    eventually(lambda: time.sleep(0.2) or not traces(cluster.folder, "secret", 12.345678))
     for node in nodes:
         node.stop()
+    folder = nodes[0].export("--out", "snapshots")
+    assert orjson.loads((folder / "manifest.json").read_bytes())["streams"]["eta"]["rows"] == 20
 
     other = cluster.add(hangouts={"min_events": 5})
     assert other.wait() == 2 and "hangouts.min_events" in other.log
@@ -177,10 +186,13 @@ def test_any_node_takes_uploads_and_a_stopped_cluster_goes_on(cluster):
     node.post(fix(5000, entity="last"))
     eventually(lambda: horizon(node) > 4000)
     node.post({"entity": "e3", "events": [{"time": START + 1, "lat": 1, "lon": 1}]})
-    assert len([row for row in cluster.rows("final", "eta") if row["eta"]]) == 20
+    assert len([row for row in cluster.rows("final", "eta") if row.get("eta")]) == 20
     assert len([row for row in cluster.rows("more", "eta") if row.get("eta")]) == 20
-    rejected = eventually(lambda: time.sleep(0.1) or ((rows := cluster.rows("final", "rejected"))[1:] and rows))
-    assert {row["reason"]: row["record"].get("entity") for row in rejected} == {"malformed": None, "late": "e3"}
+    rejected = eventually(lambda: time.sleep(0.1) or ((rows := cluster.rows("final", "rejected"))[2:] and rows))
+    assert {row["reason"]: row["record"].get("entity") for row in rejected if "reason" in row} == {
+        "malformed": None,
+        "late": "e3",
+    }
 
 
 _EVENTS = st.lists(st.fixed_dictionaries({"time": st.integers(1, 9)}, optional={"entity": st.text('abé"', max_size=2)}))

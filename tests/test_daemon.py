@@ -27,8 +27,8 @@ def times(rows):
 
 def test_with_no_sink_nothing_is_thrown_away(daemon):
     daemon.start(sinks=[]).post([fix(0), {"entity": "b"}])
-    out = daemon.folder / "tarry-state" / "out"
-    assert (len(read_rows(out / "points")), len(read_rows(out / "rejected"))) == (1, 1)
+    assert len(daemon.query("{ points { time } }")["points"]) == 1
+    assert len(read_rows(daemon.folder / "tarry-state" / "rejected")) == 1
 
 
 def test_stdout_sinks_name_their_stream(daemon):

@@ -191,7 +191,7 @@ async def test_a_crashed_shard_stops_everything_and_commits_nothing(tmp_path, mo
     assert (tmp_path / "manifest.json").read_bytes() == checkpoint
     with claim(tmp_path) as folder:
         async with started(settings, folder):
-            assert len([row for row in read_rows(tmp_path / "out" / "points") if row["op"] == "upsert"]) == 1
+            assert len([row for row in read_rows(tmp_path / "firehose" / "points") if row["op"] == "upsert"]) == 1
 
 
 def test_a_killed_replay_resumes(daemon, replay):

@@ -39,7 +39,7 @@ def flow(brokers: str, source: str, prefix: str) -> Dataflow:
             entity = values[0].entity
             streams = zip(topics, self.track.advance(entity, fixes, max(fixes)[0] - LATENESS_MS))
             key = entity.encode()
-            return [KafkaSinkMessage(key, row, topic) for topic, rows in streams for row in rows.splitlines()], True
+            return [KafkaSinkMessage(key, row, topic) for topic, rows in streams for row in rows.splitlines()], False
 
         def snapshot(self) -> Track:
             return copy(self.track)

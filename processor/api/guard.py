@@ -1,21 +1,24 @@
 """The one rule for who may see or change data.
 
-With a token, whoever has it may. Without one the daemon is on loopback, where the danger is a web page
-in the user's browser: so the request must name a loopback host, and must not come from another origin.
+With a token, whoever has it may. Without one the daemon is on loopback, where the danger is a web page in the
+user's browser, so the request must name a loopback host. Either way it must not come from another origin.
 """
 
+import base64
 import functools
 import hmac
+from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 from pydantic import SecretStr
 
-from processor.api.replies import RefusalError, reply
+from processor.api.replies import RefusalError, reply, try_later
+from processor.links import OutageError
 from processor.settings import is_loopback
 
 #: These show no entity and change nothing.
-_OPEN_PATHS = frozenset({"/healthz", "/readyz", "/metrics"})
+OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/metrics", "/openapi.json"})
 
 
 @functools.lru_cache(64)
@@ -23,20 +26,27 @@ def _names_loopback(host: str) -> bool:
     return is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0])
 
 
-def _check_token(request: web.Request, token: bytes) -> None:
+def _given_token(request: web.Request) -> bytes:
+    """Some phone apps can be given only a URL, and others only a password."""
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(errors="surrogateescape"), token):
-        raise RefusalError(401, "Send the token as 'Authorization: Bearer TOKEN'.", {"WWW-Authenticate": "Bearer"})
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return base64.b64decode(given).partition(b":")[2]
+    return (given if scheme.lower() == "bearer" else request.query.get("token", "")).encode(errors="surrogateescape")
 
 
-def _check_local(request: web.Request) -> None:
+def _check(request: web.Request, token: bytes) -> None:
     headers = request.headers
     host = headers.get("Host", "localhost")
-    if not _names_loopback(host):
+    if token and not hmac.compare_digest(_given_token(request), token):
+        raise RefusalError(401, "Send the token as 'Authorization: Bearer TOKEN'.", {"WWW-Authenticate": "Bearer"})
+    if not token and not _names_loopback(host):
         raise RefusalError(403, "Without a token, the Host header must be localhost or a loopback address.")
-    foreign = headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
-    if foreign or ("Origin" in headers and headers["Origin"].partition("://")[2] != host):
-        raise RefusalError(403, "Without a token, a page from another origin is refused.")
+    # A proxy may rewrite Host, so Origin is held against it only where the browser says nothing better.
+    site, origin = headers.get("Sec-Fetch-Site"), headers.get("Origin")
+    elsewhere = origin is not None and origin.partition("://")[2] != host and not (token and site)
+    if elsewhere or site not in (None, "none", "same-origin"):
+        raise RefusalError(403, "A page from another origin is refused.")
 
 
 def guard(token: SecretStr | None) -> Middleware:
@@ -45,11 +55,13 @@ def guard(token: SecretStr | None) -> Middleware:
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if request.path not in _OPEN_PATHS:
-                _check_token(request, secret) if secret else _check_local(request)
+            if request.path not in OPEN_PATHS:
+                _check(request, secret)
             return await handler(request)
         except RefusalError as refusal:
             return refusal.response
+        except OutageError as error:
+            return try_later(503, f"Not just now: {error}.").response
         except web.HTTPClientError as error:
             allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
             return reply({"error": f"{error.reason}."}, error.status, allowed)

@@ -1,6 +1,9 @@
 """What each HTTP route does."""
 
 import asyncio
+import functools
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, TypeVar
 
 import orjson
 from aiohttp import web
@@ -8,28 +11,37 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from processor import metrics
+from processor.api.event_stream import stream_events
 from processor.api.replies import RefusalError, reply, try_later
 from processor.daemon import Daemon
+from processor.dashboard.page import page, status
+from processor.decode.convert import MAX_ID_BYTES
 from processor.decode.fields import unknown_input
 from processor.decode.message_pack import as_json
-from processor.settings import MAX_SHARDS
+from processor.paging import queried_schemas, read_query
+from processor.settings import MAX_SHARDS, Settings
 from processor.sources.layout import BOM
 from processor.sources.uploads import FullError, StoppingError
 
+if TYPE_CHECKING:
+    from graphql import GraphQLSchema
+
 MAX_BODY_BYTES = 16 << 20
+_MAX_QUERY_BYTES = 1 << 17
 _CLUSTER_SECONDS = 10
+_T = TypeVar("_T")
 _FLAGS = {"true": True, "1": True, "": True, "false": False, "0": False}
 
 
-async def _body(request: web.Request) -> bytes:
+async def _body(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytes:
     try:
-        if (request.content_length or 0) <= MAX_BODY_BYTES:
-            return await request.read()
+        if (request.content_length or 0) <= limit and len(body := await request.read()) <= limit:
+            return body
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise RefusalError(400, "The body is cut short, or does not fit its Content-Encoding.") from None
     except web.HTTPRequestEntityTooLarge:
         pass
-    raise RefusalError(413, f"The body is over {MAX_BODY_BYTES >> 20} MB. Send it in parts.")
+    raise RefusalError(413, f"The body is over {limit / 2**20:g} MB. Send it in parts.")
 
 
 async def _upload(request: web.Request) -> bytes:
@@ -50,16 +62,36 @@ def _is_backfill(request: web.Request) -> bool:
     return _FLAGS[value]
 
 
+def _confirmed(daemon: Daemon, work: Awaitable[_T]) -> Awaitable[_T]:
+    """A cluster's journal waits for Kafka for ever, and a client cannot."""
+
+    async def in_time() -> _T:
+        try:
+            return await asyncio.wait_for(work, _CLUSTER_SECONDS)
+        except TimeoutError:
+            raise try_later(503, "Kafka has not confirmed it. Send this again: duplicates do no harm.") from None
+
+    return in_time() if daemon.settings.cluster else work
+
+
 class Routes:
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
         #: None while it recovers or stops.
         self.daemon: Daemon | None = None
+        self._page = page(settings.dashboard)
 
     def table(self) -> list[web.RouteDef]:
         return [
             web.post("/v1/events", self._events),
             web.post("/v1/inputs/{name}", self._events),
+            web.delete("/v1/entities/{id:.+}", self._erase),
+            web.post("/graphql", self._graphql),
+            web.get("/graphql", self._graphql),
+            web.get("/v1/stream", self._stream),
             web.get("/v1/horizons", self._horizons),
+            web.get("/v1/status", self._status),
+            web.post("/v1/lanes/{lane:[0-9]{1,3}}/rows", self._lane_rows),
+            web.get("/", self._dashboard),
             web.put("/v1/shards", self._shards),
             web.get("/metrics", self._metrics),
             web.get("/healthz", self._health),
@@ -80,10 +112,7 @@ class Routes:
             daemon.uploads[name].note_refusal()
             raise try_later(503, f"Nothing was taken: {cause}.")
         try:
-            taken = daemon.uploads[name].take(body, backfill=backfill)
-            receipt = await (asyncio.wait_for(taken, _CLUSTER_SECONDS) if daemon.settings.cluster else taken)
-        except TimeoutError:
-            raise try_later(503, "Kafka has not confirmed it. Send this again: duplicates do no harm.") from None
+            receipt = await _confirmed(daemon, daemon.uploads[name].take(body, backfill=backfill))
         except FullError:
             raise try_later(429, "Too many uploads are waiting. Nothing was taken.") from None
         except StoppingError:
@@ -91,6 +120,58 @@ class Routes:
         # Devices retry on an error, so a record that was read and refused for good is not one.
         unreadable = receipt["rejected"].keys() == {"malformed"} and not receipt["accepted"] + receipt["duplicates"]
         return reply(receipt, 202 if "queued" in receipt else 400 if unreadable else 200)
+
+    async def _erase(self, request: web.Request) -> web.Response:
+        daemon, name = self._ready(), request.match_info["id"]
+        if len(name.encode(errors="replace")) > MAX_ID_BYTES or name != name.encode(errors="replace").decode():
+            raise RefusalError(400, f"An ID is UTF-8 text of {MAX_ID_BYTES} bytes at most.")
+        await _confirmed(daemon, daemon.core.erase(name))
+        return reply({"erased": name})
+
+    async def _graphql(self, request: web.Request) -> web.Response:
+        from processor.api import lookups, querying  # Slow to import.
+
+        try:
+            if request.method == "POST":
+                asked = orjson.loads(await _body(request, _MAX_QUERY_BYTES))
+            else:
+                asked = {**request.query, "variables": orjson.loads(request.query.get("variables", "null"))}
+        except orjson.JSONDecodeError:
+            asked = None
+        result = await querying.answer(self._schema, asked, lookups.Lookups(self._ready()))
+        return reply(result, 200 if "data" in result else 400)
+
+    @functools.cached_property
+    def _schema(self) -> "GraphQLSchema":
+        from processor.api.schema import build_schema  # Slow to import.
+
+        return build_schema(queried_schemas(self._ready().settings, self._ready().core.setup.plan))
+
+    async def _stream(self, request: web.Request) -> web.StreamResponse:
+        return await stream_events(request, self._ready().firehose)
+
+    async def _status(self, request: web.Request) -> web.Response:
+        daemon = self._ready()
+        publishers = [engine.publisher for engine in daemon.core.engines().values()]
+        entities = sum(size.entities for publisher in publishers for size in publisher.sizes)
+        schemas = queried_schemas(daemon.settings, daemon.core.setup.plan)
+        own = {"horizons": daemon.core.horizon_report(), "links": daemon.links.states, "cluster": not daemon.rejected}
+        return reply(status([publisher.tally for publisher in publishers], entities, schemas) | own)
+
+    async def _lane_rows(self, request: web.Request) -> web.Response:
+        """For the other nodes of a cluster."""
+        daemon, body = self._ready(), await _body(request, _MAX_QUERY_BYTES)
+        if (engine := daemon.core.engines().get(int(request.match_info["lane"]))) is None:
+            raise try_later(503, "That lane is not on this node.")
+        try:
+            query = read_query(body, queried_schemas(daemon.settings, engine.setup.plan))
+        except ValueError:
+            raise RefusalError(400, "That is not a query.") from None
+        return web.Response(body=await asyncio.wait_for(engine.query(query), _CLUSTER_SECONDS))
+
+    async def _dashboard(self, request: web.Request) -> web.Response:
+        headers = {"X-Frame-Options": "DENY", "Cache-Control": "no-cache"}
+        return web.Response(text=self._page, content_type="text/html", headers=headers)
 
     async def _horizons(self, request: web.Request) -> web.Response:
         return reply(self._ready().core.horizon_report())

@@ -51,14 +51,12 @@ def _daemon(
 async def serving(settings: Settings, others: Sequence[Output] = ()) -> AsyncIterator[Daemon]:
     """The probes are answered from the start, so that a long recovery is not taken for a hang."""
     assert settings.state
-    routes = Routes()
+    routes = Routes(settings)
     with claim(settings.state) as folder:
         async with _listening(settings, routes) as url, _daemon(settings, folder, others, url) as daemon:
             routes.daemon = daemon
             role = f"in the cluster {settings.cluster.group}" if settings.cluster else f"with {settings.shards} shards"
             _log.info("Ready on %s %s. The state is in %s.", url, role, settings.state)
-            if not settings.sinks and not others:
-                _log.info("No sink is set, so results go to %s.", settings.state / "out")
             try:
                 yield daemon
             finally:

@@ -19,6 +19,7 @@ from routing.clock import clock_of
 from routing.errors import SettingsError
 from routing.records import Verdict, empty_batch, record_schema
 from routing.router import Parcel
+from routing.slots import owner_of, rank_of
 from routing.times import BEGINNING
 
 MESSAGE_BYTES = 96 << 20
@@ -104,6 +105,8 @@ class JournalWriter:
 
     def _split(self, parcel: Parcel) -> tuple[dict[int, Parcel], dict[str, int]]:
         batch, count = parcel.batch, self._cluster.lanes
+        if parcel.erase:
+            return {owner_of(rank_of(name), count): parcel for name in parcel.erase}, {}
         if not len(batch):
             return dict.fromkeys(range(count) if parcel.readings else (), parcel), {}
         lanes, shares, edges = lanes_of(batch, count), {}, np.cumsum([0, *(own.rows for own in parcel.readings)])

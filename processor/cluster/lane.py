@@ -6,6 +6,7 @@ rows beyond the bookmark. So it needs nothing of the last owner, and no order of
 """
 
 import asyncio
+import functools
 import logging
 import shutil
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from aiokafka.errors import OffsetOutOfRangeError
 from checkpoints.folder import StateFolder, claim
 from processor.cluster.journal import journal_topic
 from processor.cluster.messages import Message
-from processor.cluster.storage import Mirror, MissingError, Storage
+from processor.cluster.mirror import Mirror, MissingError
 from processor.engine import Engine, running
 from processor.kafka.clients import ASKING, Brokers, within
 from processor.kafka.pump import Place, Pump, pumping
@@ -28,10 +29,11 @@ from processor.plan import Setup
 from processor.settings import ClusterSettings, Settings
 from processor.sinks.feed import Feed
 from processor.sinks.jsonl import global_mark
+from processor.storage import Storage
 from processor.streams import sink_streams
 from processor.waiting import set_within
 from routing.errors import SettingsError, StateError
-from routing.times import BEGINNING, SECOND
+from routing.times import BEGINNING
 
 _log = logging.getLogger("tarry")
 #: Among the router's positions: the journal's next offset, and the time of its last message.
@@ -105,11 +107,13 @@ class _Tenure:
             lane.engine = engine
             _log.info("Lane %d is ours, from offset %d.", lane.number, offset)
             sound()
-            jobs = [engine.spawn(job) for job in (self._keep_sending(engine), self._keep_checkpointing(engine))]
+            checkpoint = functools.partial(self._checkpoint, engine)
+            upkeep = engine.keep_checkpointing(context.settings.checkpoint_every, lane.stop, checkpoint)
+            jobs = [engine.spawn(self._keep_sending(engine)), engine.spawn(upkeep)]
             while not lane.stop.is_set():
                 await self._follow(consumer, engine)
             await asyncio.wait(jobs)
-            await self._checkpoint(engine)
+            await checkpoint()
 
     async def _restore(self) -> bool:
         """Returns whether the feeds are others than the checkpoint's."""
@@ -159,11 +163,6 @@ class _Tenure:
             for feed in (feed for feed in self._topics if feed.channel.updates and feed.channel.stream in moved):
                 marks[feed] = global_mark(feed.channel, moved[feed.channel.stream])
         await self._pump.deliver(self._topics, notes, marks)
-
-    async def _keep_checkpointing(self, engine: Engine) -> None:
-        while not await set_within(self._lane.stop, self._context.settings.checkpoint_every / SECOND):
-            await self._checkpoint(engine)
-            await engine.tidy()
 
     async def _checkpoint(self, engine: Engine) -> None:
         # 1. A checkpoint on this node's disk. 2. It is copied to the storage.

@@ -32,7 +32,16 @@ class Message(NamedTuple):
 
     def encode(self) -> bytes:
         parcel = self.parcel
-        own = parcel.partition, parcel.side, parcel.readings, parcel.clocks, self.terms, self.holds, self.sweep
+        own = (
+            parcel.partition,
+            parcel.side,
+            parcel.readings,
+            parcel.clocks,
+            parcel.erase,
+            self.terms,
+            self.holds,
+            self.sweep,
+        )
         return b"".join(map(as_bytes, pack([FORMAT, *own], parcel.batch)))
 
     @staticmethod
@@ -40,8 +49,10 @@ class Message(NamedTuple):
         (version, *fields), batch = unpack(bytearray(data))
         if version != FORMAT:
             raise StateError(f"The journal topic has state format {version}, and this Tarry reads format {FORMAT}.")
-        partition, side, readings, clocks, (rules, *terms), holds, sweep = fields
-        parcel = Parcel(partition, batch, side=side, readings=[Reading(*own) for own in readings], clocks=clocks)
+        partition, side, readings, clocks, erase, (rules, *terms), holds, sweep = fields
+        parcel = Parcel(
+            partition, batch, side=side, readings=[Reading(*own) for own in readings], clocks=clocks, erase=erase
+        )
         return Message(parcel, Terms(TimeRules(*rules), *terms), tuple(Hold(*own) for own in holds), sweep)
 
     def prepare(self, router: Router, now: int) -> Parcel:

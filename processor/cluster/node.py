@@ -3,29 +3,34 @@
 import asyncio
 import functools
 import logging
+import re
 import shutil
+import socket
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import aiohttp
 import orjson
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
+from actors.queries import Query
 from checkpoints.folder import StateFolder
 from processor.cluster.journal import JournalWriter, ensure_topic, journal_topic
 from processor.cluster.lane import Context, Lane, bookmark_group
-from processor.cluster.storage import Storage
+from processor.cluster.mirror import shared_storage
 from processor.core import Core, Hold
-from processor.daemon import PARTING_SECONDS, TICK_SECONDS, Daemon
+from processor.daemon import PARTING_SECONDS, TICK_SECONDS, Daemon, offloads
 from processor.decode.fields import FieldMaps
 from processor.engine import Engine, check_fit
 from processor.horizon_report import horizon_report
 from processor.kafka.clients import Brokers
 from processor.kafka.pump import read_bookmarks
 from processor.kafka.source import KafkaSource, group_options, source_name
-from processor.links import Links
+from processor.links import Links, OutageError
+from processor.paging import Slice, gather_page
 from processor.plan import make_setup
 from processor.settings import Settings
 from processor.sinks.output import Channel
@@ -42,7 +47,7 @@ _JOURNAL_LINK = "cluster's journal"
 _WATCH_SECONDS = 0.25
 #: A lane that has failed waits so long, in which the group will have said whether it is still ours.
 _RETRY_SECONDS = 3.0
-_HANDOVER_SECONDS = 20.0
+_HANDOVER_SECONDS, _QUERY_SECONDS = 20.0, 10.0
 
 
 class _Member(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -69,11 +74,12 @@ class Node(Core):
         setup = make_setup(settings, channels, provisional=True)
         plan = replace(setup.plan, memory=setup.plan.memory // cluster.lanes)
         self.setup = replace(setup, plan=plan, shards=1, journalled=False)
-        brokers, storage = Brokers(settings.sinks[0]), Storage(cluster.storage, cluster.group)
+        brokers, storage = Brokers(settings.sinks[0]), shared_storage(cluster)
+        url = cluster.advertise or re.sub(r"//(0\.0\.0\.0|\[::\]):", f"//{socket.gethostname()}:", url)
         self._context = Context(settings, cluster, self.setup, brokers, storage, url, self.horizons)
         sources = [source_name(topic) for source in settings.sources for topic in source.topic]
         self.links, self._journal = Links(), JournalWriter(brokers, cluster, self.setup, sources)
-        self._folder, self._tasks, self._url = folder, tasks, url
+        self._folder, self._tasks = folder, tasks
         self._lanes: dict[int, tuple[Lane, asyncio.Task[None]]] = {}
         self._leaving: dict[int, asyncio.Task[None]] = {}
         self._bookmarks: dict[int, dict[str, Any]] = {}
@@ -91,6 +97,21 @@ class Node(Core):
 
     def engines(self) -> Mapping[int | None, Engine]:
         return {number: lane.engine for number, (lane, _) in sorted(self._lanes.items()) if lane.engine}
+
+    async def query(self, query: Query) -> bytes:
+        return await gather_page(query, self._cluster.lanes, self._ask)
+
+    async def _ask(self, lane: int, query: Query) -> Slice:
+        token, node = self._context.settings.token, self._bookmarks.get(lane, {}).get("node")
+        headers = {"Authorization": f"Bearer {token.get_secret_value()}"} if token else {}
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(_QUERY_SECONDS):
+                if engine := self.engines().get(lane):
+                    return await engine.query(query), None
+                url, body = f"{node}/v1/lanes/{lane}/rows", orjson.dumps(query, list)
+                async with aiohttp.request("POST", url, data=body, headers=headers, raise_for_status=True) as response:
+                    return await response.read(), None
+        raise OutageError(f"lane {lane} is moving, or its node cannot be reached at {node}")
 
     def horizons(self) -> dict[str, int]:
         streams = ["events", *(operator.name for operator in self.setup.plan.operators)]
@@ -143,7 +164,7 @@ class Node(Core):
         try:
             if previous:
                 await asyncio.wait([previous])
-            await self.links.keep(f"lane {lane.number}", lane.own, _RETRY_SECONDS)
+            await self.links.keep(f"lane {lane.number}", lane.own, (_RETRY_SECONDS, _RETRY_SECONDS))
         finally:
             if previous:  # Even if this one is cancelled too, the next must not begin before both have ended.
                 await asyncio.wait([previous])
@@ -211,6 +232,7 @@ async def joined(settings: Settings, folder: StateFolder, url: str) -> AsyncIter
             for own in settings.sources
         ]
         background = node.start()
+        background += map(tasks.create_task, offloads(settings, node.setup, node.links, lambda: 0 in node.engines()))
         readers = [node.keep(own.name, functools.partial(own.read, stop)) for own in sources]
         readers += [tasks.create_task(own.run()) for own in uploads.values()]
         try:

@@ -11,7 +11,7 @@ import numpy as np
 from routing.errors import InputError
 from routing.kernel import Ints
 from routing.text import NULL
-from routing.times import EPOCH, MINUTE, from_datetime
+from routing.times import EPOCH, MINUTE, SECOND, from_datetime
 
 _MONTHS = "january february march april may june july august september october november december".split()
 _CLOCK = (
@@ -102,6 +102,13 @@ class TimeReader:
             if orders:
                 break
         return orders.pop() if len(orders) == 1 else None
+
+
+def read_moment(text: str) -> int:
+    """A time that a person or a program asks about. With no zone it is in UTC. A ValueError says what is wrong."""
+    if re.fullmatch(r"[0-9]{9,13}(\.[0-9]+)?", text):
+        return round(float(text) * (SECOND if float(text) < 1e11 else 1000))
+    return TimeReader(None).read(text.strip())[0]
 
 
 def from_local(times: Ints, zone: ZoneInfo) -> Ints:

@@ -19,7 +19,7 @@ from checkpoints.disk import checksum
 from processor.kafka import rows
 from processor.kafka.clients import ASKING, WRITING, Brokers, within
 from processor.links import OutageError
-from processor.sinks.feed import Feed
+from processor.sinks.feed import Feed, without_blanks
 from routing.errors import StateError
 
 _READ_BYTES = 4 << 20
@@ -89,7 +89,8 @@ class Pump:
 
     def _check(self, feed: Feed, position: int, size: int, digest: int) -> None:
         kept = size and feed.name not in self._checked and min(feed.parts()) <= position - size
-        if kept and checksum([feed.read(position - size, size)]) >> 32 != digest:
+        last = without_blanks(feed.read(position - size, size)) if kept else None
+        if last and checksum([last]) >> 32 != digest:
             raise StateError(
                 f"The rows of {feed.channel.stream!r} that Kafka has are not those that this state gives. Is another "
                 "daemon running from a copy of it, or did another version of Tarry write them?"

@@ -9,11 +9,12 @@ from typing import Any
 import orjson
 from aiokafka.partitioner import murmur2
 
+from processor.sinks.feed import without_blanks
+from processor.sinks.jsonl import ROW_HEAD
+
 #: Within a broker's default limit on a batch, which is a megabyte.
 BATCH_BYTES, _ROW_BYTES = 1 << 19, 900_000
-_ROW = re.compile(
-    rb'(\{(?:"stream":"\w+",)?(?:"op":"\w+",(?:"rev":\d+,)?)?(?:"entity":("[^"\\]*(?:\\.[^"\\]*)*"|null))?.*)\n'
-)
+_ROW = re.compile(rb"(%s.*)\n" % ROW_HEAD.pattern)
 
 
 @functools.lru_cache(1 << 18)
@@ -41,7 +42,7 @@ def batches(lines: bytes, partitions: int, new_batch: Callable[[], Any]) -> list
         current[partition] = new_batch()
         current[partition].append(timestamp=now, key=key, value=line)
 
-    for line, entity in _ROW.findall(lines):
+    for line, _, entity in _ROW.findall(without_blanks(lines)):
         if entity:
             key, key_hash = _key(entity)
             line = line if len(line) <= _ROW_BYTES else _shortened(line)

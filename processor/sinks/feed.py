@@ -5,8 +5,13 @@ Recovery writes the same bytes again, so a position in a feed always means the s
 """
 
 import asyncio
+import re
+import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 from checkpoints import disk
@@ -14,16 +19,36 @@ from checkpoints.disk import Data
 from processor.sinks.files import RolledFiles
 from processor.sinks.output import Channel
 from routing.errors import StateError
+from routing.times import SECOND
+
+#: Begins a line of an entity that has been erased. Spaces fill the rest.
+BLANK = b'{"op":"erased"}'
+_BLANKS = re.compile(rb"^%s.*\n" % re.escape(BLANK), re.MULTILINE)
+
+
+def without_blanks(lines: bytes) -> bytes:
+    return _BLANKS.sub(b"", lines) if BLANK in lines else lines
+
+
+def positioned(lines: bytes, start: int) -> list[tuple[int, bytes]]:
+    """Those that are not blank, each with the position after it."""
+    own = lines.split(b"\n")[:-1]
+    ends = accumulate((len(line) + 1 for line in own), initial=start)
+    return [(end, line) for end, line in zip(islice(ends, 1, None), own, strict=True) if not line.startswith(BLANK)]
 
 
 class Feed(RolledFiles):
     """Made on the loop. `changed` is set after each write, and several feeds may share it."""
 
     part_bytes = 32 << 20
+    #: Whether rows stay until they are delivered.
+    has_receiver = True
 
     def __init__(self, folder: Path, channel: Channel, changed: asyncio.Event) -> None:
         super().__init__(folder, channel.stream, channel.updates)
         self.channel, self._changed, self._loop = channel, changed, asyncio.get_running_loop()
+        #: Held to change a part, or to read one.
+        self.lock = threading.Lock()
         self._bookmark = self.folder / ".delivered"
         #: As `delivered`, for whoever must not block.
         self.released = int(self._bookmark.read_text()) if self._bookmark.exists() else None
@@ -33,7 +58,8 @@ class Feed(RolledFiles):
         return max(self.position - (self.released or 0), 0)
 
     def write(self, parts: Sequence[Data]) -> None:
-        super().write(parts)
+        with self.lock:
+            super().write(parts)
         self._loop.call_soon_threadsafe(self._changed.set)
 
     def read(self, position: int, size: int) -> bytes:
@@ -42,7 +68,7 @@ class Feed(RolledFiles):
             return b""
         parts = self.parts()
         if (start := max((start for start in parts if start <= position), default=None)) is not None:
-            with parts[start].open("rb") as file:
+            with self.lock, suppress(FileNotFoundError), parts[start].open("rb") as file:
                 file.seek(position - start)
                 data = file.read(min(size, end - position))
                 if data:
@@ -62,11 +88,43 @@ class Feed(RolledFiles):
             path.unlink()
 
 
+class Recent(Feed):
+    """A feed for whoever comes to ask. Its rows stay for a time, and up to a size."""
+
+    part_bytes, has_receiver = 4 << 20, False
+
+    def __init__(self, folder: Path, channel: Channel, changed: asyncio.Event, keep: int, size: int) -> None:
+        super().__init__(folder, channel, changed)
+        self._seconds, self._size = keep / SECOND, size
+
+    @property
+    def first(self) -> int:
+        """Blocks."""
+        return min(self.parts(), default=self.position)
+
+    def begins_line(self, position: int) -> bool:
+        """Of a position from outside. Blocks."""
+        return position == self.first or (
+            self.first < position <= self.position and self.read(position - 1, 1) == b"\n"
+        )
+
+    def trim(self) -> None:
+        """Blocks."""
+        with self.lock:
+            if self._part and self._part.size and time.monotonic() - self._begun >= self._seconds / 4:
+                self._roll()
+            for (_, path), (end, _) in pairwise(self.parts().items()):
+                if time.time() - path.stat().st_mtime > self._seconds or self.position - end > self._size:
+                    path.unlink()
+
+
 class Relay(ABC):
     """A sink that passes feeds on to another system."""
 
     name: str
     feeds: list[Feed]
+    #: Whether the daemon counts as not ready while it is down, and the most seconds between attempts.
+    vital, longest_pause = True, 1.0
 
     @abstractmethod
     async def run(self, finish: asyncio.Event, sound: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """Encodes rows as JSON Lines."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,11 @@ from routing.machine import as_float, byte, put_byte, put_word, unsigned_divide,
 from routing.schema import Kind, Schema
 from routing.text import NO_TEXT, NULL, RAW, HeapWriter, heap_of, length_of, new_heap, put_text, start_of
 from routing.times import FIRST_TIME, SECOND, put_datetime, rfc3339
+
+#: How every line begins. `entity` is as it is spelt there, and absent from a global mark.
+ROW_HEAD = re.compile(
+    rb'\{(?:"stream":"\w+",)?(?:"op":"(?P<op>\w+)",(?:"rev":\d+,)?)?(?:"entity":(?P<entity>"[^"\\]*(?:\\.[^"\\]*)*"|null))?'
+)
 
 _QUOTE, _COMMA, _CLOSE_ARRAY, _T = b'",]T'
 _NULL, _END = (int.from_bytes(text, "little") for text in (b"null", b"}\n"))
@@ -168,6 +174,12 @@ def global_mark(channel: Channel, horizon: int) -> bytes:
     """Empty if the horizon is no time."""
     time = rfc3339(horizon)
     return orjson.dumps(row_head(channel, Op.HORIZON, 0) | {"time": time}) + b"\n" if time else b""
+
+
+def erasure_notice(channel: Channel, entity: str, now: int) -> bytes:
+    """In streams of final rows too."""
+    head = row_head(channel._replace(updates=False), Op.ERASE, 0)
+    return orjson.dumps(head | {"op": Op.ERASE.value, "entity": entity, "time": rfc3339(now)}) + b"\n"
 
 
 def encode(change: Change, channel: Channel, rev: int) -> Bytes:

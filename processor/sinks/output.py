@@ -16,6 +16,8 @@ class Channel(NamedTuple):
     labelled: bool = False
     #: Whether the rows are Arrow messages, and not JSON Lines.
     arrow: bool = False
+    #: Whether it has the rows of only a few entities.
+    sample: bool = False
 
 
 class Output(ABC):

@@ -1,9 +1,12 @@
 """Writes a whole stream as Parquet, CSV or GeoJSON, by the file's suffix."""
 
+import struct
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,10 +21,16 @@ _GROUP_ROWS = 1 << 17
 _FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+-]?[0-9]+(\.[0-9]+)?$"
 
 
-def write(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-    """The file appears whole, or not at all."""
-    draft = path.with_name(f".{path.name}.new")
-    {".parquet": _parquet, ".csv": _csv, ".geojson": _geojson}[path.suffix](draft, schema, _groups(schema, batches))
+def write(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, geo: bool = False) -> None:
+    """The file appears whole, or not at all. With `geo`, Parquet is GeoParquet where the rows have a place."""
+    draft, groups = path.with_name(f".{path.name}.new"), _groups(schema, batches)
+    if (
+        geo
+        and path.suffix == ".parquet"
+        and ({"lat", "lon"} <= {*schema.names} or {"stb", "geohash"} <= {*schema.names})
+    ):
+        schema, groups = _with_geometry(schema.empty_table()).schema, map(_with_geometry, groups)
+    {".parquet": _parquet, ".csv": _csv, ".geojson": _geojson}[path.suffix](draft, schema, groups)
     disk.sync(draft)
     draft.replace(path)
 
@@ -42,6 +51,26 @@ def _parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     with pq.ParquetWriter(path, schema, use_dictionary=texts, write_statistics=["entity", "time"]) as writer:
         for table in tables:
             writer.write_table(table)
+
+
+def _with_geometry(table: pa.Table) -> pa.Table:
+    """As WKB, little-endian."""
+    if "lat" in table.schema.names:
+        points = np.empty(len(table), [("order", "u1"), ("type", "<u4"), ("lon", "<f8"), ("lat", "<f8")])
+        points["order"], points["type"], points["lon"], points["lat"] = 1, 1, table["lon"], table["lat"]
+        shapes = pa.Array.from_buffers(pa.binary(points.itemsize), len(table), [None, pa.py_buffer(points.tobytes())])
+        shapes = pc.if_else(table["lat"].is_valid(), shapes.cast(pa.binary()), None)
+    else:
+        rings = map(_ring, table["geohash"].to_pylist())
+        shapes = pa.array([struct.pack("<BIII10d", 1, 3, 1, 5, *chain(*ring)) for ring in rings], pa.binary())
+    columns = {"geometry": {"encoding": "WKB", "geometry_types": []}}
+    geo = orjson.dumps({"version": "1.1.0", "primary_column": "geometry", "columns": columns})
+    return table.append_column("geometry", shapes).replace_schema_metadata({"geo": geo})
+
+
+def _ring(geohash: str) -> list[list[float]]:
+    south, west, north, east = geohash_bounds(geohash)
+    return [[west, south], [east, south], [east, north], [west, north], [west, south]]
 
 
 def _csv(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
@@ -85,7 +114,5 @@ def _geometry(row: dict[str, Any]) -> dict[str, Any] | None:
     if row.get("lat") is not None and row.get("lon") is not None:
         return {"type": "Point", "coordinates": [row["lon"], row["lat"]]}
     if "stb" in row and "geohash" in row:
-        south, west, north, east = geohash_bounds(row["geohash"])
-        ring = [[west, south], [east, south], [east, north], [west, north], [west, south]]
-        return {"type": "Polygon", "coordinates": [ring]}
+        return {"type": "Polygon", "coordinates": [_ring(row["geohash"])]}
     return None

@@ -112,6 +112,17 @@ class DaemonProcess:
         assert answer.status == 200, answer
         return answer.body
 
+    def query(self, text, **variables):
+        answer = self.post({"query": text, "variables": variables}, "/graphql")
+        assert answer.status == 200 and "errors" not in answer.body, answer.body
+        return answer.body["data"]
+
+    def export(self, *options):
+        command = *TARRY, "export", *set_options(self.settings), *options
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return self.folder / done.stdout.strip()
+
     def metric(self, sample):
         found = re.search(rf"^tarry_{re.escape(sample)} (\S+)$", self.get("/metrics").body, re.MULTILINE)
         return found and float(found[1])

@@ -68,6 +68,12 @@ class Table:
                 assert row["time"] > self.horizons.get(row.get("entity"), ""), f"a horizon moved back: {update}"
                 self.horizons[row.get("entity")] = row["time"]
                 continue
+            if update["op"] == "erase":
+                left = [own for own in self.rows.values() if own["entity"] == row["entity"]]
+                assert stream == "rejected" or all(map(self.is_final, left)), f"an open row was left: {left}"
+                self.rows = {key: own for key, own in self.rows.items() if own["entity"] != row["entity"]}
+                self.horizons.pop(row["entity"], None)
+                continue
             key = key_of(stream, row)
             assert not self.is_final(row), f"a final row changed: {update}"
             assert update["rev"] > revs.get(key, 0) or stream == "rejected", f"rev did not rise: {update}"

@@ -13,10 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import orjson
 import pytest
 import uvloop
 
 from actors import cursor, stage, tables
+from actors.queries import Query
 from checkpoints.folder import claim
 from processor import plan, publisher
 from processor.configure import check_settings
@@ -26,7 +28,7 @@ from processor.sinks import files
 from routing.clock import Backlog
 from routing.records import Verdict
 from routing.router import Parcel
-from routing.times import MINUTE, SECOND
+from routing.times import DAY, MINUTE, SECOND
 from tests.support import reference, traffic
 from tests.support.faulty_disk import CrashError, FaultyDisk
 from tests.support.join_oracle import HOWS, SideOracle, joined, sql_join
@@ -74,6 +76,7 @@ class Simulation:
             },
             "inputs": {"notes": {"lateness": chance.choice(["0s", "1m", "1h"])}},
             "lateness": chance.choice(["0s", "20s", "90s", "5m", "30d"]),
+            "retention": chance.choice(["0s", "2m", "90d"]),
             "memory": chance.choice(["1KB", "8KB", "1GB"]),
             "clock": {"tolerance": chance.choice(["0s", "30s"]), "max_future": chance.choice(["1m", "1d"])},
             "fields": {"keep": ["tag"]},
@@ -184,12 +187,25 @@ class Simulation:
     async def _check(self, engine):
         await self._tick(engine)
         await engine.drain()
+        await self._check_queries(engine)
         oracle, tally = self._oracle(), engine.publisher.tally
         counted = {verdict.name.lower(): tally.records(verdict) for verdict in Verdict if verdict > Verdict.WRAPPER}
         assert +Counter(counted) == Counter(oracle.verdicts)
         for stream, mark in engine.publisher.horizons().items():
-            assert mark.time == max(self._horizon(oracle, stream, None), -(2**61))
+            # A device that has declared a horizon and then been dormant leaves the global one further behind.
+            expected, exact = max(self._horizon(oracle, stream, None), -(2**61)), self.rules.idle > DAY
+            assert mark.time == expected if exact else mark.time <= expected
+        self._note_horizons(engine)
         self._check_outputs(oracle, finished=False)
+
+    async def _check_queries(self, engine):
+        """They have every open row, and nothing that the update streams lack."""
+        for name in self.streams:
+            table, final = (read_rows(self.folder / emit / name) for emit in ("updates", "final"))
+            rows = by_key(name, [orjson.loads(line) for line in (await engine.query(Query(name))).splitlines()])
+            table, final = Table(name, table).rows, by_key(name, final)
+            assert all(row.items() >= (table[key] | {"final": key in final}).items() for key, row in rows.items())
+            assert rows.keys() >= {key for key in table if key[0] and key not in final}
 
     def _horizon(self, oracle, stream, entity):
         """With no entity, the global one."""
@@ -213,6 +229,7 @@ class Simulation:
             self._check_joins(oracle, tables)
         for name in self.streams:
             horizons = {e: math.inf if finished else self._horizon(oracle, name, e) for e in (None, *oracle.devices)}
+            horizons[None] = math.inf if finished else self.published[name]
             due = {key: row for key, row in tables[name].rows.items() if micros(row["time"]) < horizons[row["entity"]]}
             assert by_key(name, read_rows(self.folder / "final" / name)) == due
             assert all(key in due for key, row in tables[name].rows.items() if tables[name].is_final(row))

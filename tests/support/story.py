@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 
 from checkpoints.folder import claim
 from processor.configure import check_settings
+from processor.core import Standalone
 from processor.decode.decoder import Decoder
 from processor.decode.fields import FieldMaps
 from processor.decode.json_scan import JsonScanner
@@ -55,6 +56,11 @@ class Story:
         parcel = Parcel(side or partition, batch_of(records, self._fields[side], self._now()), backlog, side=side)
         verdicts = await (await self.engine.submit(parcel, sweep=True))
         return [Verdict(verdict).name.lower() for verdict in verdicts if verdict != Verdict.WRAPPER]
+
+    async def erase(self, entity):
+        await Standalone(self.engine).erase(entity)
+        await self.engine.checkpoint()
+        await self.engine.finish_erasures(self.engine.checkpoint)
 
     async def wait(self, seconds):
         for _ in range(seconds):

@@ -7,64 +7,18 @@ LANE.json                           a copy of the last bookmark, in case Kafka h
 """
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-import obstore
 import orjson
-from obstore.exceptions import BaseError
-from obstore.store import LocalStore, from_url
 
-from checkpoints import disk
 from checkpoints.folder import StateFolder
-from processor.links import OutageError
-from routing.errors import SettingsError, StateError
+from processor.settings import ClusterSettings
+from processor.storage import Storage
+from routing.errors import StateError
 
 
-class Storage:
-    """Every method blocks."""
-
-    def __init__(self, place: str, group: str) -> None:
-        self.name = f"{place.rstrip('/')}/{group}"
-        self._folder = None if "://" in place else Path(self.name)
-        try:
-            self._store = LocalStore(self._folder, mkdir=True) if self._folder else from_url(self.name)
-        except (BaseError, ValueError) as error:
-            raise SettingsError(f"cluster.storage: {place} cannot be used: {_first_line(error)}") from None
-
-    def put(self, name: str, content: bytes | Path) -> None:
-        with self._failures():
-            obstore.put(self._store, name, content)
-            if self._folder:  # Which obstore leaves to the system.
-                disk.sync(self._folder / name)
-                disk.sync((self._folder / name).parent)
-
-    def get(self, name: str) -> bytes | None:
-        with self._failures(), suppress(FileNotFoundError):
-            return bytes(obstore.get(self._store, name).bytes())
-        return None
-
-    def names(self, prefix: str) -> set[str]:
-        with self._failures():
-            return {own["path"] for chunk in obstore.list(self._store, prefix) for own in chunk}
-
-    def delete(self, names: set[str]) -> None:
-        for name in names:
-            with self._failures(), suppress(FileNotFoundError):
-                obstore.delete(self._store, name)
-
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except (BaseError, OSError) as error:
-            raise OutageError(f"the storage at {self.name}: {_first_line(error)}") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:300]
+def shared_storage(cluster: ClusterSettings) -> Storage:
+    return Storage(f"{cluster.storage.rstrip('/')}/{cluster.group}")
 
 
 class Mirror:
@@ -85,6 +39,16 @@ class Mirror:
         self._objects = {int(number): own for number, own in stored["objects"].items()}
         for segment in self._folder.adopt(stored["manifest"] and stored["manifest"].encode()):
             self._folder.store.path(segment.number).write_bytes(self._fetch(self._objects[segment.number]))
+
+    def restore_newest(self) -> None:
+        """For a reader that does not own the lane, whose owner may meanwhile move on."""
+        while name := self.spare_bookmark().get("checkpoint"):
+            try:
+                return self.restore(name)
+            except MissingError:
+                if self.spare_bookmark()["checkpoint"] == name:
+                    raise
+        raise StateError(f"{self._storage.name} holds no checkpoint of lane {self._lane}.")
 
     def upload(self) -> str:
         """Copies the folder's last checkpoint, and returns its name."""

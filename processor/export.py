@@ -1,0 +1,117 @@
+"""`tarry export`, and offloads: a snapshot of the results, which appears whole with its manifest or not at all."""
+
+import asyncio
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from actors.queries import Cursor, Query, queried_schema, read_slice
+from checkpoints import disk
+from processor.links import OutageError
+from processor.plan import Setup
+from processor.settings import OffloadSettings, Settings
+from processor.sinks import arrow, tables
+from processor.snapshots import Snapshot, scratch, snapshots
+from processor.storage import Storage
+from processor.streams import stored_streams
+from routing.errors import SettingsError, TarryError
+from routing.horizons import behind
+from routing.times import BEGINNING, NEVER, SECOND, rfc3339
+
+
+@dataclass(frozen=True)
+class Export:
+    settings: Settings
+    setup: Setup
+    offload: OffloadSettings
+    since: int = BEGINNING
+    until: int = NEVER
+
+    def __post_init__(self) -> None:
+        for name in set(self.offload.streams or ()).difference(known := stored_streams(self.settings)):
+            raise SettingsError(f"{name!r} cannot be exported. The stored streams are: {', '.join(known)}.")
+
+    def run(self, stop: threading.Event) -> str:
+        """Returns where the snapshot is. Blocks."""
+        assert self.settings.state
+        storage, name = Storage(self.offload.to), datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+        with ExitStack() as cleaning:
+            home = storage.folder or cleaning.enter_context(scratch(self.settings.state)).path
+            draft = Path(cleaning.enter_context(TemporaryDirectory(prefix=".tarry-", dir=home)), name)
+            draft.mkdir()
+            manifest = self._write(draft, stop)
+            disk.replace(draft / "manifest.json", orjson.dumps(manifest, option=orjson.OPT_INDENT_2))
+            if storage.folder:
+                shutil.move(draft, storage.folder)
+                disk.sync(storage.folder)
+            for file in (
+                () if storage.folder else [*(own["file"] for own in manifest["streams"].values()), "manifest.json"]
+            ):
+                storage.put(f"{name}/{file}", draft / file)
+        return f"{self.offload.to.rstrip('/')}/{name}"
+
+    def _write(self, folder: Path, stop: threading.Event) -> dict[str, Any]:
+        """A cluster's lanes come one after another, so each stream is first gathered in a draft."""
+        names, since = self.offload.streams or stored_streams(self.settings), None
+        horizons, counts = dict[str, int](), dict.fromkeys(names, 0)
+        for snapshot in snapshots(self.settings, self.setup):
+            since = max(self.since, behind(snapshot.clock, self.offload.window)) if since is None else since
+            horizons = {name: min(own, horizons.get(name, own)) for name, own in snapshot.horizons.items()}
+            for name in names:
+                with (folder / name).open("ab") as file:
+                    for batch in self._batches(snapshot, Query(name, since=since, until=self.until), stop):
+                        counts[name] += len(batch)
+                        file.write(batch.serialize())
+        streams = {}
+        for name in names:
+            schema, file_name = queried_schema(self.setup.plan.schemas[name]), f"{name}.{self.offload.format}"
+            tables.write(folder / file_name, arrow.schema_of(schema), arrow.read(folder / name, schema), geo=True)
+            (folder / name).unlink()
+            streams[name] = {"file": file_name, "rows": counts[name], "horizon": rfc3339(horizons.get(name, BEGINNING))}
+        span = {"from": rfc3339(BEGINNING if since is None else since), "to": rfc3339(self.until)}
+        return {"made_at": rfc3339(self.setup.now()), **span, "final_only": self.offload.final, "streams": streams}
+
+    def _batches(self, snapshot: Snapshot, query: Query, stop: threading.Event) -> Iterator[pa.RecordBatch]:
+        following: Cursor | None = query.after
+        while following:
+            if stop.is_set():
+                raise InterruptedError
+            change, following = read_slice(snapshot.shard, query._replace(after=following))
+            batch = arrow.to_batch(change)
+            yield batch.filter(batch["final"]) if self.offload.final else batch
+
+
+class Schedule:
+    """A snapshot that fails is tried again until it is made. `on_duty` says whether this node is the one to."""
+
+    def __init__(self, export: Export, on_duty: Callable[[], bool]) -> None:
+        self.name = f"offload to {export.offload.to}"
+        self._export, self._on_duty, self._every = export, on_duty, export.offload.every / SECOND
+        self._due = self._next()
+
+    async def run(self, sound: Callable[[], None]) -> None:
+        while True:
+            await asyncio.sleep(self._due - time.time())
+            if self._on_duty():
+                stop = threading.Event()
+                try:
+                    await asyncio.to_thread(self._export.run, stop)
+                except (OSError, TarryError) as error:
+                    raise OutageError(str(error)) from None
+                finally:
+                    stop.set()
+            sound()
+            self._due = self._next()
+
+    def _next(self) -> float:
+        return (time.time() // self._every + 1) * self._every
