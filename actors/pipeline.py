@@ -11,10 +11,11 @@ from actors.changes import LATEST_OF, MARK, Change, Op, Plan
 from actors.cursor import Cursor, bounded, slices
 from actors.entities import Register
 from actors.log import Log
+from actors.operators.base import feedback_schema
 from actors.sides import SideTable, Update
 from actors.stage import REV, Stage
 from actors.tables import Tables
-from routing.entry import Progress
+from routing.entry import Order, Progress
 from routing.horizons import behind
 from routing.kernel import Flags, Ints, ints
 from routing.runs import Runs, side_by_side
@@ -72,6 +73,16 @@ class Pipeline:
         for stage in self._stages:
             stage.notice_side(side, update)
         yield from self._revise(self._entities.all(), rev)
+
+    def accept_feedback(
+        self, entity: Ints, order: Order, horizons: Ints, progress: Progress, rev: int
+    ) -> Iterator[Change]:
+        """It goes in as early as the operator's input can still change, and not before the row that it is about."""
+        stage = next(stage for stage in self._stages if stage.operator.name == order.stream)
+        time = np.maximum(_limits(stage, self.horizons(entity, horizons, progress.sides), progress.sides), order.time)
+        stage.add_feedback(entity, Runs.single(feedback_schema(stage.operator), np.array([[time[0], rev, *order[2:]]])))
+        self._pending.rewind(entity, time)
+        yield from self._revise(entity, rev)
 
     def due(self, horizons: Ints) -> Ints:
         """The entities that `settle` might do something for, given the horizons of all."""
@@ -157,7 +168,10 @@ class Pipeline:
         newer = []
         for stage in self._stages if self._plan.provisional else ():
             name = stage.operator.name
-            for some, gone, changed in stage.revise(entities, rev):
+            choosy = [own for own in self.streams[name].readers if any(each.needs for each in own.operator.inputs)]
+            for some, gone, changed, old in stage.revise(entities, rev, keep_old=bool(choosy)):
+                for reader in choosy:  # A row may have lost the value that it is read for.
+                    reader.notice(name, some, old)
                 for op, rows in ((Op.RETRACT, gone), (Op.UPSERT, changed)):
                     if rows.total:
                         self._notice(name, some, rows)
@@ -214,6 +228,6 @@ class Pipeline:
 def _limits(stage: Stage, horizons: Horizons, sides: Mapping[str, SideHorizon]) -> Ints:
     """The time before which none of a stage's input can change."""
     limits = reduce(np.minimum, (horizons[own.stream] for own in stage.operator.inputs))
-    for lookup in stage.operator.lookups:
+    for lookup in (own for own in stage.operator.lookups if own.on):  # A whole table is taken as it stands.
         limits = np.minimum(limits, sides[lookup.side].before(lookup.upper))
     return limits

@@ -1,5 +1,6 @@
 """Reads a shard's current rows, a bounded slice at a time, in order of entities' ranks and then of time."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ from actors import events
 from actors.changes import Change, Op
 from actors.shard import Shard
 from actors.stage import REV
+from routing.horizons import Floors
 from routing.kernel import Ints, ints
 from routing.runs import Runs
 from routing.schema import Column, Kind, Schema, flag
+from routing.sides import SideHorizon
 from routing.slots import named, ranks
 from routing.text import NULL
 from routing.times import BEGINNING, FIRST_TIME, NEVER, SECOND
@@ -113,9 +116,8 @@ def _shown(shard: Shard, stream: str, runs: Runs, final: np.ndarray) -> Runs:
 
 
 def _horizons(shard: Shard, entities: Ints) -> Runs:
-    times = dict.fromkeys(shard.pipeline.streams, ints(len(entities), NULL))
-    if progress := shard.swept:
-        times = shard.pipeline.horizons(entities, shard.admission.horizons(entities, progress.floors), progress.sides)
+    floors, sides = (shard.swept.floors, shard.swept.sides) if shard.swept else (Floors(), defaultdict(SideHorizon))
+    times = shard.pipeline.horizons(entities, shard.admission.horizons(entities, floors), sides)
     schema = Schema((*(Column(name, Kind.TIME) for name in times), Column("clock offset", Kind.NUMBER)))
     words = [np.where(own < FIRST_TIME, NULL, own) for own in times.values()]
     return Runs.single(schema, np.column_stack([*words, (shard.admission.offsets(entities) / SECOND).view(np.int64)]))

@@ -18,7 +18,7 @@ from actors.sides import SideTable
 from actors.tables import Tables
 from checkpoints import manifest
 from checkpoints.segments import SegmentStore
-from routing.entry import Entry, Progress
+from routing.entry import Entry, Order, Progress
 from routing.horizons import CLOSED, Floors, Watermark, behind
 from routing.kernel import Ints, ints
 from routing.ordering import sort
@@ -54,7 +54,7 @@ class Shard:
         if not self.plan.provisional and entry.floors_before.undeclared == BEGINNING < floors.undeclared:
             yield from self._empty_inbox(self._entities.all(), entry, findings)
         self.tables.dormant.forgotten_before = behind(entry.after.clock.time, entry.rules.forget)
-        for name in entry.erase:
+        for name in entry.erased:
             yield from self._erase(name)
         if entry.side:
             yield from self._take_side(entry.side, entry, findings, side_rows)
@@ -64,6 +64,8 @@ class Shard:
             watermarks = yield from self._sweep(entry.after)
             self._retire(behind(entry.after.clock.time, entry.rules.idle))
             self.swept = entry.after
+        if entry.order and entry.order.stream:
+            yield from self._overrule(entry.order, entry)
         if entry.restate:
             yield from self._restate(entry.after)
         if floors == CLOSED and "latest" in self.plan.finals:
@@ -153,6 +155,12 @@ class Shard:
             self.tables.remove(entity)
         if owner_of(rank_of(name), self._shards) == self._number:
             self.tables.dormant.erase(rank_of(name))
+
+    def _overrule(self, order: Order, entry: Entry) -> Iterator[Change]:
+        """Follows a sweep, so the entity is settled."""
+        if (entity := self._entities.find(*named(order.entity)))[0] >= 0:
+            horizons = self.admission.horizons(entity, entry.after.floors)
+            yield from self.pipeline.accept_feedback(entity, order, horizons, entry.after, entry.number)
 
     def _retire(self, before: int) -> None:
         """Moves idle entities out of memory, once there are enough to be worth numbering the others anew."""

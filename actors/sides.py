@@ -112,8 +112,13 @@ class SideTable:
         starts[known], stops[known] = own.starts, own.stops
         return rows.spanning(starts, stops)
 
+    def newest(self) -> Runs:
+        return self._log.last_before(self._keys.all(), ints(self._keys.count, NEVER))
+
     def first_affected(self, lookup: Lookup, update: Update, left: Runs) -> Ints:
         """For each run, the time of its first row whose matches the update may have changed."""
+        if not lookup.on:
+            return left.first(NEVER)
         left = left.copy()
         keys, times = self._keys_of(lookup, left), left.rows[:, 0]
         places = update.keys.searchsorted(keys).clip(max=len(update.keys) - 1)

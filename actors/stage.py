@@ -18,12 +18,12 @@ import numpy as np
 
 from actors.cursor import Cursor, slices
 from actors.log import Log
-from actors.operators.base import HOLD, Lookup, Matches, Operator, Work
+from actors.operators.base import HOLD, Lookup, Matches, Operator, Work, feedback_schema
 from actors.sides import SideTable, Update
 from actors.tables import Tables
 from routing.errors import OperatorError
 from routing.kernel import Ints, ints
-from routing.ordering import difference
+from routing.ordering import difference, sort
 from routing.runs import ALL, Runs, Selection, copy_runs, join
 from routing.schema import Column, Kind, Schema
 from routing.text import NULL
@@ -42,6 +42,8 @@ class Revision(NamedTuple):
     entities: Ints
     gone: Runs
     changed: Runs
+    #: All the rows that were worked out again, as they had been. Only good if asked for.
+    old: Runs
 
 
 class Stage:
@@ -53,10 +55,12 @@ class Stage:
         tables: Tables,
         provisional: bool,
     ) -> None:
-        self.operator, self._sources, self._sides, self._entities = operator, sources, sides, tables.entities
+        self.operator, self._sides, self._entities = operator, sides, tables.entities
         name, schema, states = operator.name, operator.schema, Schema(_SAVE + operator.memory)
         self.output = tables.new_log(name, replace(schema, columns=(*schema.columns, REV)) if provisional else schema)
         self.base = tables.new_log(f"{name}.base", states)
+        self._feedback = tables.new_log(f"{name}.feedback", feedback_schema(operator)) if operator.feedback else None
+        self._sources = sources = [*sources, *filter(None, [self._feedback])]
         self._unsettled = Cursor(f"{name}.unsettled", sources, self._entities)
         self.cursors = [self._unsettled]
         self._saves = tables.new_log(f"{name}.saves", states) if provisional else None
@@ -76,6 +80,14 @@ class Stage:
                 for cursor in filter(None, (self._unsettled, self._unrevised)):
                     cursor.rewind(entities, times)
 
+    def add_feedback(self, entity: Ints, row: Runs) -> None:
+        assert self._feedback and self._unrevised
+        time = row.first(NEVER)
+        later = self._feedback.read(entity, time, ints(1, NEVER))
+        self._feedback.replace(entity, time, sort(join(row.schema, 1, [(ALL, later), (ALL, row)])))
+        self._unsettled.rewind(entity, time)
+        self._unrevised.rewind(entity, time)
+
     def notice_side(self, side: str, update: Update) -> None:
         for lookup in self.operator.lookups if self._unrevised and len(update.keys) else ():
             if lookup.side == side and self._unrevised:
@@ -86,13 +98,14 @@ class Stage:
                     rows = self._sources[0].read(entities[part], since, until)
                     self._unrevised.rewind(entities[part], self._sides[side].first_affected(lookup, update, rows))
 
-    def revise(self, entities: Ints, rev: int) -> Iterator[Revision]:
+    def revise(self, entities: Ints, rev: int, *, keep_old: bool) -> Iterator[Revision]:
         """Brings the provisional rows up to date with all the input, and says how they changed."""
         assert self._unrevised
         for some, changed_from, never in self._unrevised.walk(entities, ints(len(entities), NEVER), split=False):
             front, rows = self._refold(some, changed_from, never)
             rows = rows.widened(self.output.schema, rev)
-            revision = Revision(some, *difference(self.output.read(some, front, never), rows))
+            old = self.output.read(some, front, never)
+            revision = Revision(some, *difference(old, rows), old.copy() if keep_old else old)
             self.output.replace(some, front, rows)
             yield revision
 
@@ -105,6 +118,8 @@ class Stage:
             rows, state = self._fold(some, inputs, state, front)
             state.rows[:, _TIME] = times = _after(inputs, low)
             self.base.replace(some, ints(len(some), BEGINNING), state)
+            if self._feedback and inputs[-1].total:
+                self._feedback.expire(some, times)
             if self._hold:
                 self._hold[some] = state.rows[:, self._hold_columns]
             if self._saves:
@@ -179,13 +194,16 @@ class Stage:
     def _match(self, lookup: Lookup, left: Runs) -> Matches:
         return self._sides[lookup.side].match(lookup, left)
 
+    def _table(self, side: str) -> Runs:
+        return self._sides[side].newest()
+
     def _fold(self, entities: Ints, inputs: tuple[Runs, ...], state: Runs, front: Ints) -> tuple[Runs, Runs]:
         def name(place: int) -> str:
             return self._entities.name(entities[place])
 
         def fold(part: slice) -> tuple[Runs, Runs]:
             own = tuple(runs[part] for runs in inputs), state[part].copy(), front[part]
-            return self.operator.fold(Work(*own, lambda place: name(part.start + place), self._match))
+            return self.operator.fold(Work(*own, lambda place: name(part.start + place), self._match, self._table))
 
         try:
             rows, after = fold(slice(0, len(entities)))

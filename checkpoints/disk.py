@@ -24,6 +24,11 @@ def checksum(parts: Iterable[Data]) -> int:
     return digest.intdigest()
 
 
+def private(path: str, flags: int) -> int:
+    """An `opener` of files that only their owner can read."""
+    return os.open(path, flags, 0o600)
+
+
 def write(file: FileIO, parts: Iterable[Data]) -> int:
     """Writes all the parts, and returns their size. An error names the file."""
     size = 0
@@ -50,7 +55,7 @@ def sync(path: Path) -> None:
 def replace(path: Path, content: bytes) -> None:
     """After a crash at any point, the file has its old content or the new."""
     draft = path.with_suffix(".new")
-    with FileIO(draft, "w") as file:
+    with FileIO(draft, "w", opener=private) as file:
         write(file, [content])
     sync(draft)
     draft.replace(path)

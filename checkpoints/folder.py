@@ -77,7 +77,7 @@ class StateFolder:
         self.journal.drop_before(NEVER)
         wanted: set[Segment] = set()
         if content:
-            self._manifest.write_bytes(content)
+            disk.replace(self._manifest, content)
             wanted = (manifest := read_manifest(self._manifest)).segments()
             self.journal.roll(manifest.progress.entry + 1)
         missing = [segment for segment in wanted if not self.store.has(segment)]
@@ -98,7 +98,9 @@ class StateFolder:
 def claim(path: Path) -> Iterator[StateFolder]:
     """Creates the folder if need be, and keeps other processes out. The system frees the lock on any exit."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (path / "lock").open("a+") as lock:
+    if (status := path.stat()).st_uid == os.geteuid() and status.st_mode & 0o077:
+        path.chmod(0o700)
+    with open(path / "lock", "a+", opener=disk.private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

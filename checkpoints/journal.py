@@ -12,13 +12,14 @@ import logging
 import os
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from io import FileIO
 from pathlib import Path
 
 from checkpoints import disk
 from checkpoints.packing import pack, unpack
 from routing.clock import ClockState
-from routing.entry import Entry, Progress
+from routing.entry import Entry, Order, Progress
 from routing.errors import StateError
 from routing.horizons import Floors, TimeRules
 from routing.sides import SideHorizon
@@ -48,16 +49,17 @@ def _has_header(data: bytes) -> bool:
 
 
 def _encode(entry: Entry) -> list[disk.Data]:
-    flags = entry.sweep, entry.restate, entry.side, entry.waits, entry.erase
+    flags = entry.sweep, entry.restate, entry.side, entry.waits, entry.order
     return pack([entry.now, entry.rules, entry.floors_before, list(vars(entry.after).values()), *flags], entry.batch)
 
 
 def _decode(payload: bytearray) -> Entry:
-    (now, rules, floors_before, after, *flags), batch = unpack(payload)
+    (now, rules, floors_before, after, *flags, order), batch = unpack(payload)
     number, arrivals, read_through, clock, floors, positions, sides = after
     horizons = {name: SideHorizon(*horizon) for name, horizon in sides.items()}
     progress = Progress(number, arrivals, read_through, ClockState(*clock), Floors(*floors), positions, horizons)
-    return Entry(batch, now, TimeRules(*rules), Floors(*floors_before), progress, *flags)
+    entry = Entry(batch, now, TimeRules(*rules), Floors(*floors_before), progress, *flags)
+    return replace(entry, order=order and Order(*order))
 
 
 class Journal:
@@ -120,7 +122,7 @@ class Journal:
     def roll(self, first: int) -> None:
         """Entry number `first` and those after it go to a file of their own."""
         self.close()
-        self._file = FileIO(disk.numbered_path(self._folder, first, _SUFFIX), "a")
+        self._file = FileIO(disk.numbered_path(self._folder, first, _SUFFIX), "a", opener=disk.private)
         self.size = 0
         disk.sync(self._folder)
 

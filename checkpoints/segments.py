@@ -60,7 +60,7 @@ class SegmentStore:
         """`keys` ascend, and `runs` lie end to end. The file is not durable before `sync`."""
         index = np.column_stack((keys, since, runs.starts, runs.stops, runs.first(NEVER), runs.last(BEGINNING)))
         parts, number = (index, runs.rows, runs.text), next(self._numbers)
-        with FileIO(self.path(number), "x") as file:
+        with FileIO(self.path(number), "x", opener=disk.private) as file:
             size = disk.write(file, parts)
         self._trusted.add(number)
         self._unsynced.add(number)

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that spin and are never used.
     gc.disable()  # Imports make many objects and no garbage.
     logging.basicConfig(
-        format="%(message)s" if options.command in (_replay, _export, _inspect) else "%(asctime)s %(message)s"
+        format="%(message)s" if options.command in (_replay, _export, _check, _inspect) else "%(asctime)s %(message)s"
     )
     _log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -42,10 +42,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (TarryError, OSError) as error:
         if isinstance(error, BrokenPipeError):  # As under `| head`. Python would complain again on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, OperatorError) and error.__cause__:
-            traceback.print_exception(error.__cause__)
         cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
-        print(f"tarry: {cause}", file=sys.stderr)
+        inner = error.__cause__ if isinstance(error, OperatorError) else None
+        if getattr(options, "log_format", None) == "json":
+            _log.error("Stopping: %s", cause, exc_info=inner)
+        else:
+            print(*traceback.format_exception(inner) if inner else (), f"tarry: {cause}", sep="", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -67,12 +69,13 @@ def _parser() -> argparse.ArgumentParser:
 
     command("run", _run)
     replay = command("replay", _replay)
-    replay.add_argument("files", nargs="+", metavar="FILE", help="CSV, JSON Lines or Parquet; - is standard input")
+    replay.add_argument("files", nargs="+", metavar="FILE", help="CSV, JSON, GPX or Parquet; - is standard input")
     replay.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write a file for each stream")
     replay.add_argument(
         "--format", choices=("jsonl", "csv", "parquet", "geojson"), default="jsonl", help="of the results"
     )
     replay.add_argument("--input", type=_side, action="append", default=[], metavar="NAME=FILE", help="a side input")
+    replay.add_argument("--annotate", action="store_true", help="also write each file's rows with points.boxes added")
     command("demo", _demo)
     export = command("export", _export)
     export.add_argument("--out", required=True, metavar="DIR", help="a folder, or s3://BUCKET/PREFIX")
@@ -81,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--to", dest="until", metavar="TIME", help="the time before which to stop")
     export.add_argument("--streams", metavar="A,B", help="by default, all")
     export.add_argument("--final", action="store_true", help="leave out provisional rows")
+    command("check", _check).add_argument("file", nargs="?", type=Path, metavar="FILE.toml", help="as --config")
     inspect = command("inspect", _inspect)
     inspect.add_argument("state", nargs="?", type=Path, metavar="FOLDER", help="by default, the `state` setting")
     inspect.add_argument("--json", action="store_true", help="print JSON")
@@ -104,8 +108,13 @@ class _Version(argparse.Action):
 
 def _settings(options: argparse.Namespace, **defaults: Any) -> "Settings":
     from processor.configure import load_settings
+    from processor.logs import JsonLines
 
-    return load_settings(options.config, os.environ, options.set, defaults)
+    settings = load_settings(options.config, os.environ, options.set, defaults)
+    options.log_format = settings.log_format
+    for handler in logging.root.handlers if settings.log_format == "json" else ():
+        handler.setFormatter(JsonLines())
+    return settings
 
 
 def _until_signalled(work: Callable[[asyncio.Event], Coroutine[Any, Any, _T]]) -> _T:
@@ -139,7 +148,7 @@ def _replay(options: argparse.Namespace) -> int:
     from processor.replay import Replay
     from processor.summary import summary
 
-    replay = Replay(settings, options.files, options.input, options.out, options.format)
+    replay = Replay(settings, options.files, options.input, options.out, options.format, options.annotate)
     with progress_bar(sum(replay.sizes.values())) as progress:
         outcome = _until_signalled(lambda stop: replay.run(stop, progress))
     if not outcome.complete:
@@ -177,6 +186,16 @@ def _export(options: argparse.Namespace) -> int:
     gc.enable()
     offload = OffloadSettings(to=options.out, format=options.format, streams=options.streams, final=options.final)
     print(Export(settings, make_setup(settings, (), provisional=True), offload, **span).run(threading.Event()))
+    return 0
+
+
+def _check(options: argparse.Namespace) -> int:
+    """Check the settings, and that they fit the state. It changes nothing."""
+    options.config = options.file or options.config
+    settings = _settings(options)
+    from processor.checking import check
+
+    print(*check(settings), sep="\n")
     return 0
 
 

@@ -48,7 +48,9 @@ def load_settings(
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip(". "):
-            raise SettingsError(f"--set {assignment!r} is not of the form dotted.key=VALUE.")
+            raise SettingsError(
+                f"--set {re.split(r'[: ]', key)[0]!r} is not of the form dotted.key=VALUE."
+            )  # It may hold a secret.
         _assign(values, key.strip(), value.strip())
     return check_settings(values)
 

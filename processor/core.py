@@ -10,6 +10,7 @@ from processor.engine import Engine
 from processor.horizon_report import horizon_report
 from processor.plan import Setup
 from routing.clock import Backlog, StreamClock
+from routing.entry import Order
 from routing.kernel import Bytes
 from routing.records import empty_batch
 from routing.router import Parcel
@@ -45,9 +46,9 @@ class Core(ABC):
     def report(self, partition: str, backlog: Backlog) -> None:  # noqa: B027
         """Says what a partition has that is not yet submitted."""
 
-    async def erase(self, entity: str) -> None:
-        """On return the erasure is durable."""
-        await (await self.submit(Parcel("erasures", empty_batch(), erase=(entity,))))
+    async def carry_out(self, order: Order) -> None:
+        """On return the order is durable."""
+        await (await self.submit(Parcel("orders", empty_batch(), order=order)))
 
     @abstractmethod
     async def query(self, query: Query) -> bytes:
@@ -70,8 +71,7 @@ class Standalone(Core):
         self.engine, self.setup = engine, engine.setup
 
     async def submit(self, parcel: Parcel) -> asyncio.Future[Bytes]:
-        submitting, cancellable = self.engine.submit(parcel), parcel.readings or parcel.erase
-        return await (self.engine.shielded(submitting) if cancellable else submitting)
+        return await self.engine.shielded(self.engine.submit(parcel))
 
     async def query(self, query: Query) -> bytes:
         return await self.engine.query(query)

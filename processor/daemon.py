@@ -4,7 +4,7 @@ import asyncio
 import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from checkpoints.folder import StateFolder
 from processor.core import Core, Standalone
 from processor.decode.fields import FieldMaps
 from processor.engine import Engine, running
+from processor.intake import PARTING_SECONDS, taking_in
 from processor.links import Links
 from processor.plan import Setup, make_setup
 from processor.settings import Settings
@@ -34,8 +35,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger("tarry")
 TICK_SECONDS = 1.0
 _TRIM_SECONDS = 2.0
-#: How long a stop waits for each thing outside. What is not done by then is done after the next start.
-PARTING_SECONDS = 5.0
 #: Kafka sources pause while so many bytes of a stream wait for a Kafka sink.
 _CONGESTION_BYTES = 128 << 20
 
@@ -135,18 +134,15 @@ async def started(
     fields, links, stop, finish = FieldMaps(settings, setup.plan), Links(), asyncio.Event(), asyncio.Event()
     async with running(setup, folder, outputs) as engine:
         core = Standalone(engine)
-        uploads = {name: Uploads(own, core, settings.clock.grace) for name, own in fields.items()}
         files = [FollowedFile(source.path, fields[source.input], engine) for source in settings.sources if source.path]
         topics = _kafka_sources(settings, fields, core, relays)
         jobs = [
-            *(own.run() for own in uploads.values()),
             *(file.run(stop) for file in files),
             _keep_ticking(engine, stop),
             _keep_trimming(folder, recent, stop),
             engine.keep_checkpointing(settings.checkpoint_every, stop),
         ]
         tasks = [engine.spawn(job) for job in jobs]
-        readers = [engine.spawn(links.keep(own.name, functools.partial(own.read, stop))) for own in topics]
         writers = [
             engine.spawn(
                 links.keep(own.name, functools.partial(own.run, finish), (1, own.longest_pause), vital=own.vital)
@@ -154,21 +150,15 @@ async def started(
             for own in relays
         ]
         schedules = [engine.spawn(job) for job in offloads(settings, setup, links, lambda: True)]
-        try:
-            yield Daemon(settings, core, uploads, links, topics, relays, rejected, firehose)
-            stop.set()
-            for own in uploads.values():
-                own.close()
-            await finish_within(0, schedules)
-            await finish_within(PARTING_SECONDS, readers)
-            await asyncio.wait(tasks)
-            await engine.checkpoint()
-            finish.set()
-            for relay in relays:
-                relay.wake()
-            await finish_within(PARTING_SECONDS, writers)
-            await engine.finish_erasures(engine.checkpoint)
-        finally:
-            firehose.close()
-            for own in uploads.values():
-                own.abandon()
+        async with taking_in(settings, fields, core, links, engine.spawn, topics) as uploads:
+            with closing(firehose):
+                yield Daemon(settings, core, uploads, links, topics, relays, rejected, firehose)
+        stop.set()
+        await finish_within(0, schedules)
+        await asyncio.wait(tasks)
+        await engine.checkpoint()
+        finish.set()
+        for relay in relays:
+            relay.wake()
+        await finish_within(PARTING_SECONDS, writers)
+        await engine.finish_erasures(engine.checkpoint)

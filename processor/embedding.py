@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import orjson
 
+from actors.queries import HORIZONS, Query
 from checkpoints.folder import claim
 from processor.configure import check_settings
 from processor.daemon import Daemon, started
@@ -18,7 +19,8 @@ from processor.replay import Replay
 from processor.sinks.feed import Feed, positioned
 from processor.sinks.output import Channel
 from processor.sources.uploads import FullError
-from processor.streams import chosen_streams
+from processor.streams import chosen_streams, stored_streams
+from routing.entry import Order
 from routing.errors import SettingsError
 
 _READ_BYTES = 1 << 18
@@ -44,8 +46,19 @@ class Embedded:
             except FullError:
                 await asyncio.sleep(_RETRY_SECONDS)
 
+    async def current(self, stream: str, entity: str | None = None) -> list[dict[str, Any]]:
+        """A stream's stored rows as they stand, each with `final` and `rev`."""
+        if stream not in (known := stored_streams(self._daemon.settings)):
+            raise SettingsError(f"{stream!r} is not one of the stored streams: {', '.join(known)}.")
+        return [orjson.loads(line) for line in (await self._daemon.core.query(Query(stream, entity))).splitlines()]
+
+    async def horizons(self, entity: str) -> dict[str, Any]:
+        """For each stream, the time before which the entity's rows are final. Empty if it is not known."""
+        row = orjson.loads(await self._daemon.core.query(Query(HORIZONS, entity)) or b"{}")
+        return {name: time for name, time in row.items() if name in self._daemon.core.setup.plan.schemas}
+
     async def erase(self, entity: str) -> None:
-        await self._daemon.core.erase(entity)
+        await self._daemon.core.carry_out(Order(entity))
 
     async def rows(self, stream: str, *, follow: bool = True) -> AsyncIterator[dict[str, Any]]:
         """A stream's rows, each once, from where its reader left off. After a crash some come again.

@@ -73,7 +73,7 @@ class Engine:
     async def submit(self, parcel: Parcel, *, sweep: bool = False) -> asyncio.Future[Bytes]:
         """On return the records are durable. The future has their verdicts, once their rows are written."""
         async with self._turn:
-            if (parcel.readings or self.setup.lane is not None) and not (len(parcel.batch) or sweep or parcel.erase):
+            if (parcel.readings or self.setup.lane is not None) and not (len(parcel.batch) or sweep or parcel.order):
                 self.router.note(parcel, self.setup.now())
                 return ready(parcel.batch.verdicts)
             return await self._append(self.router.take(parcel, self.setup.now(), sweep=sweep))

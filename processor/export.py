@@ -50,7 +50,9 @@ class Export:
             draft = Path(cleaning.enter_context(TemporaryDirectory(prefix=".tarry-", dir=home)), name)
             draft.mkdir()
             manifest = self._write(draft, stop)
-            disk.replace(draft / "manifest.json", orjson.dumps(manifest, option=orjson.OPT_INDENT_2))
+            (draft / "manifest.json").write_bytes(orjson.dumps(manifest, option=orjson.OPT_INDENT_2))
+            for path in (draft / "manifest.json", draft):
+                disk.sync(path)
             if storage.folder:
                 shutil.move(draft, storage.folder)
                 disk.sync(storage.folder)

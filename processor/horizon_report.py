@@ -14,7 +14,7 @@ def horizon_report(engine: Engine) -> dict[str, Any]:
 
     def described(stream: str, mark: Watermark, shard: int) -> dict[str, Any]:
         holder: dict[str, Any] = {"partition": partition} if partition else {"lateness": True}
-        limits = [(progress.sides[own.side].before(own.upper), own.side) for own in lookups.get(stream, ())]
+        limits = [(progress.sides[own.side].before(own.upper), own.side) for own in lookups.get(stream, ()) if own.on]
         if mark.entity is not None:
             holder = {"shard": shard, "entity": mark.entity}
         elif limits and min(limits)[0] < progress.floors.undeclared:

@@ -6,18 +6,20 @@ from typing import Any
 
 from actors import events
 from actors.changes import LATEST_OF, Plan
-from actors.operators import eta, points
+from actors.operators import point_rows, points
 from actors.operators.base import Operator
 from actors.operators.joins import SideJoin
+from actors.operators.usual_inputs import MAINTENANCE, PLACES, ROUTES
 from processor.settings import InputSettings, Settings
 from processor.sinks.output import Channel
-from processor.streams import ROW_WORDS, box_columns, chosen_streams, operators_for
+from processor.streams import ROW_WORDS, SECTIONS, box_columns, chosen_streams, operators_for
 from routing.errors import SettingsError
 from routing.horizons import TimeRules
 from routing.schema import Column, Kind, Schema
 from routing.sides import SideInput
 from routing.times import NEVER, spell_duration, wall_clock
 
+_DURATIONS = "dwell", "window", "lower", "upper", "stop_dwell", "max_silence", "max_open", "review"
 _CARRIED = {column.name: column.kind for column in (*events.ORDER, *events.READINGS)}
 
 
@@ -85,7 +87,7 @@ def _plan(settings: Settings, channels: list[Channel], provisional: bool) -> Pla
 
 def _shown_fields(settings: Settings) -> dict[str, Kind]:
     """`fields.keep`, and the input fields that `points.lag` needs."""
-    computed = {column.name for column in points.COLUMNS} | set(box_columns(settings))
+    computed = {column.name for column in point_rows.COLUMNS} | set(box_columns(settings))
     kept = [field for field in settings.fields.keep if field not in (*_CARRIED, "entity")]
     kept += [field for field in settings.points.lag if field not in computed]
     taken = {*computed, *ROW_WORDS, *events.output_schema(events.event_schema(())).names}
@@ -110,12 +112,13 @@ def _needed_fields(operators: Iterable[Operator]) -> dict[str, Kind]:
 
 def _sides(settings: Settings, operators: Iterable[Operator]) -> Iterator[SideInput]:
     lookups = [(operator.name, lookup) for operator in operators for lookup in operator.lookups]
-    usual = {side.name: side for side in (eta.ROUTES, eta.MAINTENANCE)}
+    usual = {side.name: side for side in (ROUTES, MAINTENANCE, PLACES)}
     for name in sorted({lookup.side for _, lookup in lookups}):
         users = [(user, lookup) for user, lookup in lookups if lookup.side == name]
         own, side = settings.inputs.get(name, InputSettings()), usual.get(name, SideInput(name, users[0][1].on))
-        key = own.key or side.key
-        for user in (user for user, lookup in users if len(lookup.on) != len(key)):
+        if not (key := own.key or side.key):
+            raise SettingsError(f"inputs.{name}.key must say which fields tell the side input's rows apart.")
+        for user in (user for user, lookup in users if len(lookup.on) not in (0, len(key))):
             raise SettingsError(f"{user!r} must look up the side input {name!r} by its whole key: {', '.join(key)}.")
         yield SideInput(name, key, tuple(dict.fromkeys(side.numbers + own.numbers)))
 
@@ -149,10 +152,10 @@ def _shape(settings: Settings, plan: Plan) -> dict[str, Any]:
             prefix, values = f"operators.{name}", {"arguments": repr(settings.operators[name].model_extra)}
             values["columns"] = _spelt((*operator.schema.columns, *operator.memory))
         else:
-            prefix = f"joins.{name}" if name in settings.joins else name
-            values = (settings.joins.get(name) or getattr(settings, name)).model_dump(mode="json")
+            prefix = f"joins.{name}" if name in settings.joins else SECTIONS.get(name, name)
+            values = (settings.joins.get(name) or getattr(settings, prefix)).model_dump(mode="json")
         for key, value in values.items():
-            timed = key in ("dwell", "window", "lower", "upper") and isinstance(value, int)
+            timed = key in _DURATIONS and isinstance(value, int)
             # The order of the lags is stored too.
             shape[f"{prefix}.{key}"] = spell_duration(int(value)) if timed else repr(value) if key == "lag" else value
     if "eta" in shape["streams"]:

@@ -178,7 +178,7 @@ class Publisher:
         parts += self._notices(step.entry)
         await self._write(parts + self._marks(watermarks) if step.entry.sweep and self._gives_marks else parts)
         self.watermarks = watermarks
-        self.erasures += [Erasure(name, self._positions()) for name in step.entry.erase]
+        self.erasures += [Erasure(name, self._positions()) for name in step.entry.erased]
         if not step.verdicts.cancelled():
             step.verdicts.set_result(verdicts)
 
@@ -188,7 +188,7 @@ class Publisher:
     def _notices(self, entry: Entry) -> list[tuple[Channel, Data]]:
         return [
             (channel, jsonl.erasure_notice(channel, name, entry.now))
-            for name in entry.erase
+            for name in entry.erased
             for channel in self.channels()
         ]
 

@@ -1,25 +1,24 @@
 """`tarry replay`: runs files to their end, and writes the final rows."""
 
 import asyncio
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import cast
 
-from actors.operators.eta import MAINTENANCE, ROUTES
+from actors.operators.usual_inputs import MAINTENANCE, ROUTES
 from checkpoints.folder import StateFolder, claim
+from processor.annotation import Annotated
 from processor.dashboard.report import Sample, write_report
 from processor.decode.fields import FieldMap, FieldMaps
 from processor.engine import Engine, running
 from processor.plan import make_setup
 from processor.settings import Settings
 from processor.sinks.files import ResultFile
-from processor.sources.files import Reader, open_reader
-from processor.streams import chosen_streams
+from processor.sources.files import STDIN, Reader, expand, open_reader
+from processor.streams import box_columns, chosen_streams
 from processor.tally import Tally
 from routing.clock import Backlog
 from routing.errors import InputError, SettingsError
@@ -27,7 +26,6 @@ from routing.horizons import CLOSED
 from routing.records import Batch, empty_batch
 from routing.router import Parcel
 
-STDIN = "-"
 #: Entities are held against their horizons after about so many records. Fewer sweeps cost less, and more memory.
 SWEEP_RECORDS = 1 << 17
 
@@ -46,12 +44,25 @@ class Replay:
     """`sides` are files with the names of their side inputs. They are read first."""
 
     def __init__(
-        self, settings: Settings, files: Sequence[str], sides: Sequence[tuple[str, str]], out: Path, form: str
+        self,
+        settings: Settings,
+        files: Sequence[str],
+        sides: Sequence[tuple[str, str]],
+        out: Path,
+        form: str,
+        annotate: bool = False,
     ) -> None:
+        files = expand(files)
         inputs = [*(file for _, file in sides), *files]
         if settings.state and STDIN in inputs:
             raise SettingsError("A replay of standard input cannot be resumed, so it cannot have a state.")
-        self._settings, self.out = settings, out
+        if annotate and (settings.state or not settings.points.boxes):
+            raise SettingsError("--annotate needs a density in points.boxes, such as STB_GH7_10MINS, and no state.")
+        self.settings, self.out = settings, out
+        names = {name: "stdin" if name == STDIN else name for name in files if annotate}
+        self.annotated = {name: Annotated(own, out, box_columns(settings)) for name, own in names.items()}
+        if len({own.stem for own in self.annotated.values()}) < len(names):
+            raise SettingsError("--annotate would give two of these files one name. Run them apart.")
         self.sizes = {name: 0 if name == STDIN else Path(name).stat().st_size for name in inputs}
         chosen = chosen_streams(settings, eta=any(name in (ROUTES.name, MAINTENANCE.name) for name, _ in sides))
         streams = dict.fromkeys([*chosen, "rejected"])
@@ -59,7 +70,7 @@ class Replay:
         for output in self.outputs:
             if output.path.exists() and any(output.path.samefile(name) for name in inputs if name != STDIN):
                 raise InputError(f"{output.path} is an input, and would be written over. Choose another --out.")
-        self._samples = [Sample(stream) for stream in streams if stream not in ("events", "latest", "eta", "rejected")]
+        self.samples = [Sample(stream) for stream in streams if stream not in ("events", "latest", "eta", "rejected")]
         setup = make_setup(settings, (output.channel for output in self.outputs), provisional=False)
         maps = FieldMaps(settings, setup.plan)
         self._fields = dict.fromkeys(files, maps[None]) | {file: maps[name] for name, file in sides}
@@ -79,17 +90,17 @@ class Replay:
         """`progress` is told how many bytes have been read. With a state, `stop` leaves a checkpoint to resume."""
         self._prepare()
         with self._state() as folder:
-            async with running(self._setup, folder, [*self.outputs, *self._samples]) as engine:
+            async with running(self._setup, folder, [*self.outputs, *self.samples]) as engine:
                 done = asyncio.Event()
-                if self._settings.state:
-                    checkpoints = engine.spawn(engine.keep_checkpointing(self._settings.checkpoint_every, done))
+                if self.settings.state:
+                    checkpoints = engine.spawn(engine.keep_checkpointing(self.settings.checkpoint_every, done))
                 await self._read_all(engine, stop, progress)
                 done.set()
                 if not stop.is_set():
                     await engine.finish()
                     self._outcome.complete = True
                 await engine.drain()
-                if self._settings.state:
+                if self.settings.state:
                     await checkpoints
                     await engine.checkpoint()
                 self._outcome.tally = engine.publisher.tally
@@ -98,7 +109,7 @@ class Replay:
         if outcome.complete:
             for output in self.outputs:
                 output.finish(schemas.get(output.name))
-            write_report(self.out, self._settings.dashboard, self._samples, outcome.tally, outcome.entities, schemas)
+            write_report(self.out, self.settings.dashboard, self.samples, outcome.tally, outcome.entities, schemas)
         return outcome
 
     def _prepare(self) -> None:
@@ -110,25 +121,21 @@ class Replay:
 
     @contextmanager
     def _state(self) -> Iterator[StateFolder]:
-        if self._settings.state is None:  # Rows that do not fit in memory still need a place.
+        if self.settings.state is None:  # Rows that do not fit in memory still need a place.
             with TemporaryDirectory(prefix=".tarry-", dir=self.out) as scratch, claim(Path(scratch)) as folder:
                 yield folder
             return
-        with claim(self._settings.state) as folder:
+        with claim(self.settings.state) as folder:
             manifest = folder.read()
             if manifest and manifest.progress.floors == CLOSED:  # A finished replay has nothing to resume.
                 folder.clear()
             yield folder
 
     @contextmanager
-    def _reading(self, name: str) -> Iterator[Reader]:
-        with ExitStack() as closing:
-            file = cast(
-                BufferedReader, sys.stdin.buffer if name == STDIN else closing.enter_context(Path(name).open("rb"))
-            )
-            reader = open_reader("stdin" if name == STDIN else name, file, self._fields[name], self._wanted)
+    def _reading(self, name: str) -> Iterator[tuple[Reader, BufferedReader]]:
+        with open_reader(name, self._fields[name], self._wanted) as (reader, file):
             self._outcome.columns[reader.name] = reader.names, self._fields[name]
-            yield reader
+            yield reader, file
 
     async def _read_all(self, engine: Engine, stop: asyncio.Event, progress: Callable[[int], None]) -> None:
         """Each file is a partition, so that one yet to be read holds the stream clock."""
@@ -136,24 +143,27 @@ class Replay:
             engine.router.clock.report(name, Backlog.ORDERED)
         done = unswept = 0
         for name, size in self.sizes.items():
-            with self._reading(name) as reader:
+            with self._reading(name) as (reader, file):
                 if position := engine.router.progress.positions.get(name):
                     reader.seek(position)
 
-                def read(reader: Reader = reader) -> Batch | None:
-                    return reader.read(engine.setup.now())
+                def read(reader: Reader = reader, name: str = name) -> Batch | None:
+                    batch = reader.read(engine.setup.now())
+                    if copy := self.annotated.get(name):
+                        copy.close() if batch is None else copy.add(batch)
+                    return batch
 
                 batch = await engine.off_loop(read)
                 while batch is not None:
                     parcel = Parcel(name, batch, Backlog.ORDERED, reader.position(), self._fields[name].input)
-                    progress(done + reader.offset)
+                    progress(done + (min(file.tell(), size - 1) if size else 0))
                     unswept = unswept % SWEEP_RECORDS + len(batch)
                     reading = engine.spawn(engine.off_loop(read))
                     await engine.submit(parcel, sweep=unswept >= SWEEP_RECORDS)
                     batch = await reading
                     if stop.is_set():
                         return
-            done += size
+            progress(done := done + size)
             if name != next(reversed(self.sizes)):
                 await engine.submit(Parcel(name, empty_batch(), Backlog.NONE))
 

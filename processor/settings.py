@@ -18,7 +18,8 @@ from routing.times import DAY, HOUR, MINUTE, NEVER, SECOND, WEEK, spell_duration
 
 _DURATIONS = {"us": 1, "ms": 1000, "s": SECOND, "m": MINUTE, "min": MINUTE, "h": HOUR, "d": DAY, "w": WEEK}
 _SIZES = {"kb": 1 << 10, "mb": 1 << 20, "gb": 1 << 30}
-_LONGEST = 10_000 * 366 * DAY
+_YEAR = 366 * DAY
+_LONGEST = 10_000 * _YEAR
 
 
 def _quantity(value: Any, units: dict[str, int], example: str) -> int:
@@ -115,9 +116,11 @@ Offset = Annotated[int, BeforeValidator(_offset)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_list)]
 #: Of a stream or a side input. It is used in paths and queries as it is.
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
+Address = Annotated[str, AfterValidator(lambda address: split_address(address) and address)]
 Topic = Annotated[str, AfterValidator(_topic)]
 #: The events whose fields have these values.
 Kind = dict[str, Annotated[str, BeforeValidator(lambda value: str(value).lower() if type(value) is bool else value)]]
+SpeedUnit = Literal["m/s", "km/h", "mph", "knots"]
 MAX_SHARDS = 256
 
 
@@ -142,7 +145,7 @@ class FieldSettings(_Section):
     horizon: str | None = _setting(None, "The column with the device's declared horizon.")
     time_format: str | None = _setting(None, "A `strptime` format, where the spelling is unusual or ambiguous.")
     timezone: Annotated[str, AfterValidator(_zone)] = _setting("UTC", "The zone of times that carry none.")
-    speed_unit: Literal["m/s", "km/h", "mph", "knots"] | None = _setting(
+    speed_unit: SpeedUnit | None = _setting(
         None, "The unit of the speed. By default what the column's name says, or else m/s."
     )
     keep: Names = _setting((), "Other fields to carry through to `events`, `points` and joins.")
@@ -157,7 +160,7 @@ class ClockSettings(_Section):
 
 class PointSettings(_Section):
     distance: Literal["geodesic", "haversine"] = _setting("geodesic", "WGS84, or a sphere of 6,371,008.8 m.")
-    odometer: Literal["plain"] = _setting("plain", "How steps add up to `total_m`.")
+    odometer: Literal["clean", "plain"] = _setting("clean", "Whether drift and jumps are left out of `total_m`.")
     jam_speed: float = _setting(3, "Steps slower than this, in m/s, add to `jam_m`.", ge=0, allow_inf_nan=False)
     boxes: Annotated[tuple[DensityName, ...], BeforeValidator(_list)] = _setting(
         (), "Densities of space-time boxes, each of which adds a column."
@@ -181,6 +184,29 @@ class HangoutSettings(_Section):
         if self.dwell > parse_density(self.density).shortest:
             raise ValueError(f"the dwell, {spell_duration(self.dwell)}, is longer than a box of {self.density}")
         return self
+
+
+class DaySettings(_Section):
+    timezone: Annotated[str, AfterValidator(_zone)] = _setting("UTC", "The zone whose midnights divide the days.")
+
+
+class TimelineSettings(_Section):
+    stop_radius_m: int = _setting(100, "A stop's radius. Less accurate fixes are passed over.", gt=0, le=10**7)
+    stop_dwell: Duration = _setting("5m", "The shortest stop.", gt=0, le=_YEAR)
+    min_trip_m: int = _setting(100, "The shortest trip.", gt=0, le=10**8)
+    max_silence: Duration = _setting("3d", "A longer silence closes a stop or a trip for good.", gt=0, le=_YEAR)
+    max_open: Duration = _setting("7d", "A longer stop or trip is cut, and marked `continued`.", gt=0, le=_YEAR)
+
+
+class ScoreSettings(_Section):
+    acceleration: float = _setting(3.5, "Harsh acceleration, in m/s².", gt=2, le=50)
+    braking: float = _setting(4.0, "Harsh braking, in m/s².", gt=2, le=50)
+    cornering: float = _setting(4.0, "Harsh cornering, in m/s².", gt=2, le=50)
+
+
+class MomentSettings(_Section):
+    away_m: int = _setting(100_000, "How far from home a stop makes a journey.", gt=1000)
+    review: Duration = _setting("30d", "How long after its end a journey's purpose may change.", ge=DAY, le=_YEAR)
 
 
 class EtaSettings(_Section):
@@ -259,15 +285,29 @@ class _Endpoint(KafkaSettings):
 
 
 class SourceSettings(_Endpoint):
-    KEYS = {"file": ("path", "input"), "kafka": ("brokers topic", "input group use_timestamp skip_deleted")}
+    KEYS = {
+        "file": ("path", "input"),
+        "kafka": ("brokers topic", "input group use_timestamp skip_deleted"),
+        "tcp": ("", "listen connect entity header"),
+    }
 
-    type: Literal["file", "kafka"] = _setting(..., "The kind of source.")
+    type: Literal["file", "kafka", "tcp"] = _setting(..., "The kind of source.")
     input: Name | None = _setting(None, "The side input that it feeds. By default it has events.")
     path: Path | None = _setting(None, "File: JSON Lines or CSV, to follow as it grows.")
     topic: Annotated[tuple[Topic, ...], BeforeValidator(_list)] = _setting((), "Kafka: one topic, or several.")
     group: str = _setting("tarry", "Kafka: the group that offsets are committed to, for lag tools. Not in a cluster.")
     use_timestamp: bool = _setting(False, "Kafka: whether a message's timestamp is the default of `received`.")
     skip_deleted: bool = _setting(False, "Kafka: whether to go on past messages that were deleted before being read.")
+    listen: Address | None = _setting(None, "TCP: the address that devices connect to.")
+    connect: Address | None = _setting(None, "TCP: the address of a device that listens, as SensorLog does.")
+    entity: str | None = _setting(None, "TCP: the entity of lines that name none. By default, the device's address.")
+    header: str | None = _setting(None, "TCP: the header line, for a device that sends CSV without one.")
+
+    @model_validator(mode="after")
+    def _has_one_address(self) -> Self:
+        if self.type == "tcp" and (self.listen is None) == (self.connect is None):
+            raise ValueError("type = 'tcp' needs either `listen` or `connect`")
+        return self
 
 
 class SinkSettings(_Endpoint):
@@ -298,6 +338,15 @@ class OffloadSettings(_Section):
     format: Literal["parquet", "csv", "geojson"] = _setting("parquet", "The files' format.")
     streams: Names | None = _setting(None, "The streams. By default, all but `rejected`.")
     final: bool = _setting(False, "Whether to leave out provisional rows.")
+
+
+class TlsSettings(_Section):
+    cert_file: FilePath = _setting(..., "The certificate of every listener, with its chain.")
+    key_file: FilePath | None = _setting(None, "Its key, if that is in another file.")
+
+
+class OsmandSettings(_Section):
+    speed_unit: SpeedUnit = _setting("knots", "Of `speed` in a query or a form. Traccar Client sends knots.")
 
 
 class DashboardSettings(_Section):
@@ -332,12 +381,20 @@ class Settings(_Section):
     )
     forget_after: Duration = _setting("unlimited", "How long after its last event an entity's odometer is dropped too.")
     firehose: Duration = _setting("1h", "How far back the event stream can resume. `0s` turns it off.")
-    listen: str = _setting("127.0.0.1:8080", "The HTTP address. Port 0 takes any free port.")
+    listen: Address = _setting("127.0.0.1:8080", "The HTTP address. Port 0 takes any free port.")
     token: SecretStr | None = _setting(None, "Guards every route that shows or changes data. Required beyond loopback.")
+    max_connections: int = _setting(10_000, "Of each listener. One more is refused.", gt=0)
+    log_format: Literal["text", "json"] = _setting("text", "Of the log, which goes to standard error.")
+    tls: TlsSettings | None = None
+    osmand: OsmandSettings = OsmandSettings()
     fields: FieldSettings = FieldSettings()
     clock: ClockSettings = ClockSettings()
     points: PointSettings = PointSettings()
     hangouts: HangoutSettings = HangoutSettings()
+    days: DaySettings = DaySettings()
+    timeline: TimelineSettings = TimelineSettings()
+    scores: ScoreSettings = ScoreSettings()
+    moments: MomentSettings = MomentSettings()
     eta: EtaSettings = EtaSettings()
     inputs: dict[Name, InputSettings] = {}
     joins: dict[Name, JoinSettings] = {}
@@ -355,8 +412,9 @@ class Settings(_Section):
     def _agree(self) -> Self:
         if self.max_hold is not None and self.max_hold < self.lateness < NEVER:
             raise ValueError("max_hold must be at least the lateness")
-        if not is_loopback(split_address(self.listen)[0]) and not (self.token and self.token.get_secret_value()):
-            raise ValueError(f"listening on {self.listen}, beyond loopback, needs a token")
+        for address in (self.listen, *(source.listen for source in self.sources if source.listen)):
+            if not is_loopback(split_address(address)[0]) and not (self.token and self.token.get_secret_value()):
+                raise ValueError(f"listening on {address}, beyond loopback, needs a token")
         for kind, items in (("sources", self.sources), ("sinks", self.sinks)):
             paths = [item.path.resolve() for item in items if item.path]
             if len(set(paths)) < len(paths):

@@ -3,7 +3,7 @@
 import copy
 import pkgutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from graphlib import CycleError, TopologicalSorter
 
 from actors.operators.base import Lookup, Operator
@@ -16,15 +16,27 @@ from processor.settings import JoinSettings, OperatorSettings, Settings, SinkSet
 from routing.errors import SettingsError
 from routing.schema import Column
 
-BUILT_IN = ("events", "points", "latest", "hangouts", "eta", "rejected")
-_RESERVED = ("fixes", "inbox", "entities", "entity", "dormant", "horizons", "default")
+TIMELINE = ("days", "stops", "trips", "scores", "moments")
+BUILT_IN = ("events", "points", "latest", "hangouts", "eta", *TIMELINE, "motion", "visits", "rejected")
+#: The section of the settings that a stream depends on, where that is not its own name.
+SECTIONS = {"stops": "timeline", "trips": "timeline", "visits": "timeline", "motion": "scores"}
+_RESERVED = ("fixes", "inbox", "entities", "entity", "dormant", "horizons", "default", "feedback")
 #: Members that any written row may have.
 ROW_WORDS = frozenset({"entity", "op", "rev", "stream", "final", "cursor"})
 
 
 def chosen_streams(settings: Settings, *, eta: bool = True) -> tuple[str, ...]:
     """`streams`, or else all that apply. `eta` is whether routes can come."""
-    default = ("points", "latest", "hangouts", *["eta"] * eta, *settings.joins, *settings.operators, "rejected")
+    default = (
+        "points",
+        "latest",
+        "hangouts",
+        *["eta"] * eta,
+        *TIMELINE,
+        *settings.joins,
+        *settings.operators,
+        "rejected",
+    )
     streams = tuple(dict.fromkeys(default if settings.streams is None else settings.streams))
     named = [name for own in (*settings.sinks, *settings.offloads) for name in getattr(own, "streams", ()) or ()]
     for name in (*streams, *named, *settings.retention.keys() - {"default"}):
@@ -81,12 +93,31 @@ def _operator(name: str, settings: Settings, shown: tuple[Column, ...]) -> Opera
     match name:
         case "points":
             boxes = {column: parse_density(density) for column, density in box_columns(settings).items()}
-            return Points(shown, geodesic, points.jam_speed, boxes, points.lag)
+            return Points(shown, geodesic, points.odometer == "clean", points.jam_speed, boxes, points.lag)
         case "hangouts":
             return Hangouts(parse_density(rule.density), rule.min_events, rule.dwell, rule.span, rule.span_percent)
         case "eta":
             return Eta(settings.eta.window, geodesic)
+    if name in (*TIMELINE, *SECTIONS):
+        return _timeline_operator(name, settings)
     return _join(settings.joins[name], shown) if name in settings.joins else _load(name, settings.operators[name])
+
+
+def _timeline_operator(name: str, settings: Settings) -> Operator:
+    from actors.operators import days, moments, motion, scores, timeline, visits  # Their kernels take time to load.
+
+    own, harsh = settings.timeline, settings.scores.model_dump()
+    rules = timeline.Rules(own.stop_dwell, own.max_silence, own.max_open, own.stop_radius_m, own.min_trip_m)
+    makers: dict[str, Callable[[], Operator]] = {
+        "days": lambda: days.Days(settings.days.timezone),
+        "stops": lambda: timeline.Stops(rules),
+        "motion": lambda: motion.Motion(min(harsh.values())),
+        "trips": lambda: timeline.Trips(rules),
+        "scores": lambda: scores.Scores(**harsh),
+        "visits": visits.Visits,
+        "moments": lambda: moments.Moments(settings.moments.away_m, settings.moments.review),
+    }
+    return makers[name]()
 
 
 def _join(join: JoinSettings, shown: tuple[Column, ...]) -> Operator:

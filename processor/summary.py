@@ -7,6 +7,7 @@ import orjson
 
 from actors import lags
 from actors.changes import Op
+from processor import advice
 from processor.decode.fields import FieldMap
 from processor.replay import Outcome, Replay
 from processor.sinks.files import ResultFile
@@ -39,13 +40,25 @@ def summary(replay: Replay, outcome: Outcome, seconds: float) -> Iterator[str]:
         if output.path.exists():
             count = tally.rejected if output.name == "rejected" else tally.rows(output.name, Op.FINAL)
             yield f"{_line(output.name, count)}  {output.path}"
+    yield from (f"  {'with boxes':<28}{own.path}" for own in replay.annotated.values() if own.path)
     yield f"  {'a report':<28}{replay.out / 'report.html'}"
     yield from _lags(tally)
     yield from _lateness(tally)
+    yield from _advice(replay, outcome)
     if tally.rejected:
         yield _first_rejected(next(output for output in replay.outputs if output.name == "rejected"))
     if 10 < outcome.entities == tally.records(Verdict.ACCEPTED):
         yield "\nEvery row is an entity of its own. If that column is a row number, set fields.entity."
+
+
+def _advice(replay: Replay, outcome: Outcome) -> Iterator[str]:
+    heads = {sample.channel.stream: sample.head for sample in replay.samples}
+    steps = advice.steps_of(heads.get("points", ()))
+    units = {own.use(name).unit for names, own in outcome.columns.values() if (name := own.columns(names).get("speed"))}
+    if len(units) == 1:
+        yield from advice.on_speed(steps, str(units.pop()))
+    if "hangouts" in heads and not outcome.tally.rows("hangouts", Op.FINAL):
+        yield from advice.on_hangouts(steps, replay.settings.hangouts)
 
 
 def _line(label: str, count: int) -> str:
@@ -59,7 +72,9 @@ def _mapping(source: str, names: tuple[str, ...], fields: FieldMap) -> str:
     if entity := entity_of_file(source, names, fields):
         found = {"entity": f"always {entity!r}, as there is no ID column"} | found
     found |= {fields.kept[place].name: name for name in names if (place := fields.use(name).kept) is not None}
-    found |= {own.name: "none found" for own in fields.missing(names) if own.name not in ("", "entity")}
+    found |= {
+        own.name: "none found" for own in fields.missing(names) if own.name not in ("", "entity", "ax", "ay", "az")
+    }
     return ", ".join(f"{field} = {name}" for field, name in found.items()) or "none"
 
 

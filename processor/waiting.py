@@ -22,7 +22,7 @@ def ready(value: _T) -> asyncio.Future[_T]:
     return future
 
 
-async def finish_within(seconds: float, tasks: Collection[asyncio.Task[None]]) -> None:
+async def finish_within(seconds: float | None, tasks: Collection[asyncio.Task[None]]) -> None:
     """Cancels those that take longer."""
     if tasks:
         for task in (await asyncio.wait(tasks, timeout=seconds))[1]:

@@ -1,7 +1,7 @@
 """An entry of the journal: one step of every shard."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from routing.clock import ClockState
 from routing.horizons import Floors, TimeRules
@@ -26,6 +26,16 @@ class Progress:
     sides: dict[str, SideHorizon]
 
 
+class Order(NamedTuple):
+    """From a person: to erase an entity or, with a `stream`, to overrule a label of its row with these times."""
+
+    entity: str
+    stream: str | None = None
+    time: int = 0
+    until: int = 0
+    label: int = 0
+
+
 @dataclass(frozen=True)
 class Entry:
     """A shard's state and output depend on its entries alone: all that it may know of the world is here."""
@@ -43,8 +53,11 @@ class Entry:
     side: str | None = None
     #: Whether the horizons that the batch declares wait until `read_through` has passed it.
     waits: bool = False
-    #: The entities to erase.
-    erase: tuple[str, ...] = ()
+    order: Order | None = None
+
+    @property
+    def erased(self) -> list[str]:
+        return [self.order.entity] if self.order and not self.order.stream else []
 
     @property
     def number(self) -> int:

@@ -12,6 +12,7 @@ import logging
 import re
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
@@ -26,20 +27,27 @@ Floats = Annotated[NDArray[np.float64], types.float64[:]]
 Flags = Annotated[NDArray[np.bool_], types.boolean[:]]
 Bytes = Annotated[NDArray[np.uint8], types.uint8[::1]]
 Rows = Annotated[NDArray[np.int64], types.int64[:, ::1]]
+#: The same words, as floats.
+Reals = Annotated[NDArray[np.float64], types.float64[:, ::1]]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _HELPER_OPTIONS: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
 _ROOT = Path(__file__).parent.parent
-_OWN_IMPORT = re.compile(r"^from ((?:routing|checkpoints|actors|processor)[\w.]+) import", re.MULTILINE)
+_OWN_IMPORT = re.compile(r"^from ((?:routing|checkpoints|actors|processor)[\w.]*) import (.*)", re.MULTILINE)
 
 
 @functools.cache
 def _stamp(source: Path) -> str:
     """A digest of a module and of all that it imports from Tarry."""
     code = source.read_text("utf-8")
-    imported = (_ROOT / f"{name.replace('.', '/')}.py" for name in _OWN_IMPORT.findall(code))
+    names = (
+        f"{at}{own}"
+        for at, rest in _OWN_IMPORT.findall(code)
+        for own in ("", *re.findall(r"\.\w+", f".{rest}".replace(" ", ".")))
+    )
+    imported = (_ROOT / f"{name.replace('.', '/')}.py" for name in names)
     stamps = [_stamp(path) for path in imported if path.exists()]
     return hashlib.sha256("".join([code, *stamps]).encode()).hexdigest()
 
@@ -51,6 +59,14 @@ class _Stamped:
 
     def get_source_stamp(self) -> str:
         return _stamp(Path(self._py_file))
+
+    def ensure_cache_path(self) -> None:
+        """numba passes over a cache that it cannot write to, even one that an image has been built with."""
+        try:
+            super().ensure_cache_path()  # type: ignore[misc]
+        except OSError:
+            if not any(Path(self.get_cache_path()).glob(f"{Path(self._py_file).stem}.*.nbi")):  # type: ignore[attr-defined]
+                raise
 
 
 class _Chosen(_Stamped, caching.UserProvidedCacheLocator): ...
@@ -84,7 +100,11 @@ def kernel(function: _Function) -> _Function:
     settings["CACHE_LOCATOR_CLASSES"] = ",".join(f"{__name__}.{c.__name__}" for c in (_Chosen, _InTree, _InHome))
     try:
         with event.install_listener("numba:compile", _Notice()):
-            return cast(_Function, numba.njit(signature, nogil=True, cache=True, **_OPTIONS)(function))
+            compiled = numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+            with suppress(OSError):  # Saving comes last. With nowhere to save it, it is compiled on every start.
+                compiled.compile(signature)
+            compiled.disable_compile()
+            return cast(_Function, compiled)
     finally:
         settings["CACHE_LOCATOR_CLASSES"] = theirs
 

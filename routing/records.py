@@ -63,6 +63,8 @@ class Origin:
     partitions: Sequence[tuple[int, str, int]] = ()
     #: For a source with no text, the content of a record by its row. Such a batch cannot be journalled.
     content: Callable[[int], dict[str, Any]] | None = None
+    #: That source's rows, as Arrow.
+    table: Any = None
 
     def documents_at(self, positions: Ints) -> Ints:
         return self.documents[:, 0].searchsorted(positions, "right") - 1

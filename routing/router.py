@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from routing.clock import Backlog, ClockState, Reading, StreamClock
-from routing.entry import Entry, Progress
+from routing.entry import Entry, Order, Progress
 from routing.horizons import CLOSED, Floors, TimeRules
 from routing.records import Batch, empty_batch
 from routing.sides import SideHorizon
@@ -26,13 +26,13 @@ class Parcel(NamedTuple):
     readings: Sequence[Reading] = ()
     #: Partitions' clocks, where the batch is only a share of what they have read.
     clocks: Mapping[str, int] = {}
-    erase: tuple[str, ...] = ()
+    order: Order | None = None
 
     def parts(self) -> Iterator[tuple[str, slice]]:
         """Each partition that has rows in the batch, and which."""
         start = 0
         for name, count in [(own.partition, own.rows) for own in self.readings] or [(self.partition, len(self.batch))]:
-            if count or not (self.readings or self.erase):
+            if count or not (self.readings or self.order):
                 yield name, slice(start, start := start + count)
 
 
@@ -51,8 +51,8 @@ class Router:
 
     def take(self, parcel: Parcel, now: int, *, sweep: bool) -> Entry:
         waits = self.note(parcel, now)
-        entry = self._entry(parcel.batch, now, self._floors(), sweep or bool(parcel.erase))
-        return replace(entry, side=parcel.side, waits=waits, erase=parcel.erase)
+        entry = self._entry(parcel.batch, now, self._floors(), sweep or bool(parcel.order))
+        return replace(entry, side=parcel.side, waits=waits, order=parcel.order)
 
     def note(self, parcel: Parcel, now: int) -> bool:
         """All that a parcel with no records needs. Returns whether its declared horizons have to wait."""
@@ -70,7 +70,7 @@ class Router:
         for reading in parcel.readings:
             clock.poll(reading, arrivals)
             self.positions[reading.partition] = reading.position
-        if not parcel.readings and not parcel.erase:
+        if not parcel.readings and not parcel.order:
             clock.report(parcel.partition, parcel.backlog)
         if parcel.position is not None:
             self.positions[parcel.partition] = parcel.position

@@ -125,6 +125,10 @@ def rebased(refs: Ints, offset: int) -> Ints:
     return np.where(refs == NULL, NULL, refs + (offset << _OFFSET_SHIFT))
 
 
+def starts_of(refs: Ints) -> Ints:
+    return refs >> _OFFSET_SHIFT
+
+
 def lengths(refs: Ints) -> Ints:
     return np.where(refs == NULL, 0, refs >> 1 & _LENGTH_MASK)
 

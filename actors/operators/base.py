@@ -7,7 +7,7 @@ from typing import NamedTuple
 from routing.kernel import Ints
 from routing.runs import Runs
 from routing.schema import Column, Kind, Schema, columns
-from routing.times import NEVER
+from routing.times import BEGINNING, NEVER
 
 #: An operator with these in its `memory` can keep rows open for as long as its data says: those from the
 #: time `hold` on may be changed by input up to the time `hold_until`.
@@ -29,7 +29,7 @@ class Lookup(NamedTuple):
     """Pairs a row of the first input with the rows of a side input that have its key, and a time near its own."""
 
     side: str
-    #: The row's columns that make up the key.
+    #: The row's columns that make up the key. With none, the operator reads the whole `table`.
     on: tuple[str, ...]
     #: The bounds on `side time - own time`, inclusive. With no lower bound, only the last such row matches.
     lower: int | None
@@ -37,6 +37,8 @@ class Lookup(NamedTuple):
 
     def left_range(self, first: Ints, last: Ints) -> tuple[Ints, Ints]:
         """The half-open range of the rows that side rows from time `first` to time `last` can match."""
+        if not self.on:
+            return first * 0 + BEGINNING, last * 0 + NEVER
         return first - self.upper, last * 0 + NEVER if self.lower is None else last - self.lower + 1
 
 
@@ -53,6 +55,8 @@ class Work(NamedTuple):
     name: Callable[[int], str]
     #: Finds the matches of rows that lie end to end, as `Runs.copy` leaves them.
     match: Callable[[Lookup, Runs], Matches]
+    #: A side input's newest row for each key, one a run.
+    table: Callable[[str], Runs]
 
 
 class Operator(ABC):
@@ -72,6 +76,8 @@ class Operator(ABC):
     fields: Mapping[str, Kind] = {}
     #: The columns of an entity's state. All are null before the first row.
     memory: tuple[Column, ...] = ()
+    #: A column of labels that people may overrule. Their feedback is then one more input, the last.
+    feedback: Column | None = None
 
     def prepare(self) -> None:  # noqa: B027
         """Called once, after `name` is set and before the other declarations are read."""
@@ -87,3 +93,10 @@ class Operator(ABC):
     def horizon(self, times: Ints) -> Ints:
         """For each time, the earliest row that input from then on can write, change or retract, short of a `HOLD`."""
         return times
+
+
+def feedback_schema(operator: Operator) -> Schema:
+    """A piece of feedback has the `time` and `until` that its row had as `about` and `about_until`, and the label."""
+    assert operator.feedback
+    order = Column("time", Kind.TIME), Column("order", Kind.INTEGER)
+    return Schema((*order, *columns(Kind.TIME, "about", "about_until"), operator.feedback), len(order))

@@ -3,8 +3,9 @@
 import numpy as np
 
 from actors.operators.density import EVER, MAX_PRECISION, YEAR
-from routing.kernel import Bytes, helper
+from routing.kernel import Bytes, Floats, Ints, helper, kernel
 from routing.machine import put_byte
+from routing.text import reference
 from routing.times import DAY, FIRST_TIME, LAST_TIME, calendar_date, day_number, put_datetime
 
 LONGEST_BOX = MAX_PRECISION + 2 * len("|2013-01-01 00:00:00")
@@ -55,6 +56,19 @@ def put_box(out: Bytes, at: int, row: int, column: int, precision: int, start: i
     for edge in (start, end):
         put_byte(out, at, _BAR)
         at = put_datetime(out, at + 1, edge, _SPACE)
+    return at
+
+
+@kernel
+def spell_boxes(
+    times: Ints, lat: Floats, lon: Floats, precision: int, span: int, out: Ints, heap: Bytes, at: int
+) -> int:
+    """Writes each fix's box to the heap from `at` on, and returns the new end."""
+    for i in range(len(times)):
+        row, column = cell(lat[i], lon[i], precision)
+        start, end = time_box(times[i], span)
+        stop = put_box(heap, at, row, column, precision, start, end)
+        out[i], at = reference(at, stop), stop
     return at
 
 

@@ -22,6 +22,7 @@ _EQUATOR_RADIUS_M = 6_378_137.0
 _FLATTENING = 1 / 298.257223563
 _ECCENTRICITY_SQUARED = _FLATTENING * (2 - _FLATTENING)
 _RADIANS = math.pi / 180
+_DEGREE_M = _MEAN_RADIUS_M * _RADIANS
 _SMALL_ANGLE = 0.004  # Below it, three terms of a series are exact to the last bit.
 
 
@@ -45,6 +46,30 @@ def arc(here: tuple[float, float], there: tuple[float, float], degrees_east: flo
     if x < _SMALL_ANGLE:
         return chord * (1 + x * x * (1 / 6 + x * x * (3 / 40)))
     return 2 * _MEAN_RADIUS_M * math.asin(min(x, 1.0))
+
+
+@helper
+def offset(lat: float, lon: float, other_lat: float, other_lon: float) -> tuple[float, float]:
+    """Metres east and north, as if the Earth were flat: quick, and good enough to judge what is near."""
+    east = other_lon - lon
+    east += 360.0 if east < -180 else -360.0 if east > 180 else 0.0
+    x = ((lat + other_lat) * (_RADIANS / 2)) ** 2
+    cosine = 1 - x * (1 / 2 - x * (1 / 24 - x * (1 / 720 - x * (1 / 40_320))))
+    return east * cosine * _DEGREE_M, (other_lat - lat) * _DEGREE_M
+
+
+@helper
+def apart(lat: float, lon: float, other_lat: float, other_lon: float) -> float:
+    """The distance, to within about 1%."""
+    east, north = offset(lat, lon, other_lat, other_lon)
+    flat = math.sqrt(east * east + north * north)
+    return flat if flat < NEAR_M else arc(parallel(lat, False), parallel(other_lat, False), other_lon - lon)
+
+
+@kernel
+def distance(lat: float, lon: float, other_lat: float, other_lon: float) -> float:
+    """`apart`, for Python."""
+    return apart(lat, lon, other_lat, other_lon)
 
 
 @functools.cache

@@ -5,15 +5,12 @@ import numpy as np
 from actors import events
 from actors.operators.base import Input, Lookup, Operator, Work
 from actors.operators.distance import distances
+from actors.operators.usual_inputs import MAINTENANCE, ROUTES
 from routing.kernel import Floats, Ints, kernel
 from routing.runs import Runs
 from routing.schema import Column, Kind, Schema
-from routing.sides import SideInput
 from routing.text import NULL
 from routing.times import FIRST_TIME, LAST_TIME, SECOND
-
-ROUTES = SideInput("routes", ("route_id",), ("speed_kmh",))
-MAINTENANCE = SideInput("maintenance", ("route_id",), ("delay_minutes",))
 
 
 @kernel

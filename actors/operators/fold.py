@@ -73,6 +73,8 @@ class Fold(Operator):
     keeps: Mapping[str, type] = {}
     #: How far before the row in hand it may write or retract.
     writes_back: timedelta = timedelta(0)
+    #: A column that people may overrule, and the values that they may give. `step` gets those as `feedback` rows.
+    overruled: tuple[str, tuple[str, ...]] | None = None
 
     memory = (*HOLD, Column("packed", Kind.TEXT))
 
@@ -93,6 +95,8 @@ class Fold(Operator):
         own = (
             flag(name) if kind is bool else Column(name, _KINDS.get(kind, Kind.TEXT)) for name, kind in kinds.items()
         )
+        if self.overruled:
+            self.feedback = Column(self.overruled[0], Kind.LABEL, labels=self.overruled[1])
         self.schema = Schema((Column("time", Kind.TIME), *own), 1 + len(self.key))
 
     @cached_property
@@ -103,7 +107,7 @@ class Fold(Operator):
         return np.where((times >= FIRST_TIME) & (times <= LAST_TIME), times - self.reach, times)
 
     def fold(self, work: Work) -> tuple[Runs, Runs]:
-        inputs = [_rows(own, runs) for own, runs in zip(self.inputs, work.inputs, strict=True)]
+        inputs = [_rows(own, runs) for own, runs in zip((*self.inputs, Input("feedback")), work.inputs, strict=False)]
         written, heap = [], HeapWriter()
         for place, (words, front) in enumerate(zip(work.state.rows, work.front.tolist(), strict=True)):
             packed = int(words[_PACKED])

@@ -7,23 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from actors import events as event
-from actors.events import ORDER, READINGS, is_fix
+from actors.events import ORDER, is_fix
+from actors.operators import odometers
 from actors.operators.base import Operator, Work
-from actors.operators.boxes import LONGEST_BOX, cell, put_box, time_box
+from actors.operators.boxes import LONGEST_BOX, spell_boxes
 from actors.operators.density import Density
 from actors.operators.distance import NEAR_M, arc, far_geodesics, parallel
-from routing.kernel import Bytes, Floats, Ints, Rows, blank_rows, kernel
+from actors.operators.point_rows import ACCURACY, COLUMNS, KEPT, LAT, LON, SPEED, STEP
+from routing.kernel import Floats, Ints, Rows, blank_rows, kernel
 from routing.machine import as_float, as_word
 from routing.runs import Runs
 from routing.schema import Column, Kind, Schema, columns
-from routing.text import NULL, adopt_text, new_heap, reference, text_size
-from routing.times import SECOND
-
-#: A step faster than this, in m/s, is a jump: it is shown, and adds to no odometer.
-_MAX_SPEED = 500.0
-
-COLUMNS = (*ORDER, *READINGS, *columns(Kind.METRES, "step_m", "total_m", "jam_m"))
-_TIME, _SEQ, _LAT, _LON, _SPEED, _ACCURACY, _STEP, _TOTAL, _JAM, _KEPT = range(len(COLUMNS) + 1)
+from routing.text import adopt_text, new_heap, text_size
 
 
 @kernel
@@ -47,49 +42,22 @@ def _steps(
         for row in range(starts[run], stops[run]):
             if not is_fix(events, row, starts[run]):
                 continue
-            for column in range(_SPEED):
+            for column in range(SPEED):
                 points[count, column] = events[row, column]
-            points[count, _SPEED], points[count, _ACCURACY] = (events[row, event.SPEED], events[row, event.ACCURACY])
+            points[count, SPEED], points[count, ACCURACY] = (events[row, event.SPEED], events[row, event.ACCURACY])
             for column in range(kept):
-                points[count, _KEPT + column] = events[row, event.KEPT + column]
+                points[count, KEPT + column] = events[row, event.KEPT + column]
             next_lat, next_lon = as_float(events[row, event.LAT]), as_float(events[row, event.LON])
             there = parallel(next_lat, geodesic)
             step = 0.0 if math.isnan(lat) else arc(here, there, next_lon - lon)
             if geodesic and step > NEAR_M:
                 far[far_count, 0], far[far_count, 1], far[far_count, 2] = count, as_word(lat), as_word(lon)
                 far_count += 1
-            points[count, _STEP] = as_word(step)
+            points[count, STEP] = as_word(step)
             lat, lon, here = next_lat, next_lon, there
             count += 1
         last_lat[run], last_lon[run], edges[run + 1] = lat, lon, count
     return far_count
-
-
-@kernel
-def _plain_odometer(points: Rows, edges: Ints, last_time: Ints, totals: Floats, jams: Floats, jam_speed: float) -> None:
-    for run in range(len(edges) - 1):
-        for row in range(edges[run], edges[run + 1]):
-            if last_time[run] == NULL:
-                last_time[run], totals[run], jams[run] = points[row, _TIME], 0.0, 0.0
-            step, speed = as_float(points[row, _STEP]), as_float(points[row, _SPEED])
-            seconds = (points[row, _TIME] - last_time[run]) / SECOND
-            if math.isnan(speed):
-                speed = step / seconds if seconds else math.inf
-            if step <= _MAX_SPEED * max(seconds, 1.0):
-                totals[run] += step
-                jams[run] += step if speed < jam_speed else 0.0
-            points[row, _TOTAL], points[row, _JAM] = as_word(totals[run]), as_word(jams[run])
-            last_time[run] = points[row, _TIME]
-
-
-@kernel
-def _boxes(points: Rows, precision: int, span: int, out: Ints, heap: Bytes, at: int) -> int:
-    for i in range(len(points)):
-        row, column = cell(as_float(points[i, _LAT]), as_float(points[i, _LON]), precision)
-        start, end = time_box(points[i, _TIME], span)
-        stop = put_box(heap, at, row, column, precision, start, end)
-        out[i], at = reference(at, stop), stop
-    return at
 
 
 @kernel
@@ -116,13 +84,14 @@ class Points(Operator):
         self,
         kept: tuple[Column, ...],
         geodesic: bool,
+        clean: bool,
         jam_speed: float,
         boxes: Mapping[str, Density],
         lags: Mapping[str, int],
     ) -> None:
         self._geodesic, self._jam_speed, self._boxes, self._lags = geodesic, float(jam_speed), boxes, lags
-        self._kept = _KEPT + np.flatnonzero([column.kind == Kind.TEXT for column in kept])
-        self._kept_count = len(kept)
+        self._kept = KEPT + np.flatnonzero([column.kind == Kind.TEXT for column in kept])
+        self._kept_count, self._clean = len(kept), clean
         own = (*COLUMNS, *kept, *columns(Kind.TEXT, *boxes))
         kinds = {column.name: column.kind for column in own}
         lagged = (Column(lag_name(field, depth), kinds[field]) for field, depth in lags.items())
@@ -130,6 +99,7 @@ class Points(Operator):
         self.memory = (
             Column("time", Kind.TIME),
             *columns(Kind.NUMBER, "lat", "lon", "total_m", "jam_m"),
+            *(odometers.MEMORY if clean else ()),
             *(Column(f"{field} {back}", kinds[field]) for field, depth in lags.items() for back in range(depth, 0, -1)),
         )
 
@@ -146,9 +116,14 @@ class Points(Operator):
         rows = rows[: edges[-1]]
         if len(far):
             which, origins, floats = far[:, 0], far.view(np.float64), rows.view(np.float64)
-            floats[which, _STEP] = far_geodesics(origins[:, 1], origins[:, 2], floats[which, _LAT], floats[which, _LON])
+            floats[which, STEP] = far_geodesics(origins[:, 1], origins[:, 2], floats[which, LAT], floats[which, LON])
         sums = state.column("total_m"), state.column("jam_m")
-        _plain_odometer(rows, edges, state.column("time"), *sums, self._jam_speed)
+        if self._clean:
+            own = state.rows, state.rows.view(np.float64), state.schema.names.index(odometers.MEMORY[0].name)
+            rule = self._jam_speed, self._geodesic
+            odometers.clean(*(rows, edges, state.column("time"), *sums, *rule, *own))
+        else:
+            odometers.plain(rows, edges, state.column("time"), *sums, self._jam_speed)
         points = Runs(self.schema, rows, edges[:-1], edges[1:], events.text)
         if len(self.schema.texts):
             points, state = self._add_text(points, state)
@@ -164,5 +139,6 @@ class Points(Operator):
         used = adopt_text(points.rows, points.starts, points.stops, self._kept, points.text, heap, 0)
         used = adopt_text(state.rows, state.starts, state.stops, state.schema.texts, state.text, heap, used)
         for name, density in self._boxes.items():
-            used = _boxes(points.rows, *density, points.column(name), heap, used)
+            fixes = points.column("time"), points.column("lat"), points.column("lon")
+            used = spell_boxes(*(*fixes, *density, points.column(name), heap, used))
         return replace(points, text=heap), replace(state, text=heap)

@@ -3,7 +3,8 @@
 import asyncio
 import functools
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import parse_qsl
 
 import orjson
 from aiohttp import web
@@ -11,7 +12,10 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from processor import metrics
+from processor.api import phones
 from processor.api.event_stream import stream_events
+from processor.api.feedback import give_feedback
+from processor.api.openapi import description
 from processor.api.replies import RefusalError, reply, try_later
 from processor.daemon import Daemon
 from processor.dashboard.page import page, status
@@ -22,26 +26,43 @@ from processor.paging import queried_schemas, read_query
 from processor.settings import MAX_SHARDS, Settings
 from processor.sources.layout import BOM
 from processor.sources.uploads import FullError, StoppingError
+from routing.entry import Order
 
 if TYPE_CHECKING:
     from graphql import GraphQLSchema
 
 MAX_BODY_BYTES = 16 << 20
 _MAX_QUERY_BYTES = 1 << 17
-_CLUSTER_SECONDS = 10
+_CLUSTER_SECONDS, _BODY_SECONDS = 10, 300
 _T = TypeVar("_T")
 _FLAGS = {"true": True, "1": True, "": True, "false": False, "0": False}
 
 
 async def _body(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytes:
     try:
-        if (request.content_length or 0) <= limit and len(body := await request.read()) <= limit:
-            return body
+        if (request.content_length or 0) <= limit:
+            reading = request.read()
+            body = await (reading if request.content.is_eof() else asyncio.wait_for(reading, _BODY_SECONDS))
+            if len(body) <= limit:
+                return body
+    except TimeoutError:
+        raise RefusalError(408, f"The body took over {_BODY_SECONDS} s.") from None
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise RefusalError(400, "The body is cut short, or does not fit its Content-Encoding.") from None
     except web.HTTPRequestEntityTooLarge:
         pass
     raise RefusalError(413, f"The body is over {limit / 2**20:g} MB. Send it in parts.")
+
+
+def _parsed(text: bytes | str) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise RefusalError(400, f"That is not JSON: {error}.") from None
+
+
+async def _json(request: web.Request) -> Any:
+    return _parsed(await _body(request, _MAX_QUERY_BYTES))
 
 
 async def _upload(request: web.Request) -> bytes:
@@ -84,7 +105,12 @@ class Routes:
         return [
             web.post("/v1/events", self._events),
             web.post("/v1/inputs/{name}", self._events),
+            web.get("/osmand", self._osmand, allow_head=False),
+            web.post("/osmand", self._osmand),
+            web.post("/owntracks", self._owntracks),
+            web.get("/openapi.json", self._description),
             web.delete("/v1/entities/{id:.+}", self._erase),
+            web.post("/v1/feedback", self._feedback),
             web.post("/graphql", self._graphql),
             web.get("/graphql", self._graphql),
             web.get("/v1/stream", self._stream),
@@ -105,39 +131,67 @@ class Routes:
 
     async def _events(self, request: web.Request) -> web.Response:
         backfill, body = _is_backfill(request), await _upload(request)
-        daemon, name = self._ready(), request.match_info.get("name")
+        receipt = await self._take(body, request.match_info.get("name"), backfill)
+        # Devices retry on an error, so a record that was read and refused for good is not one.
+        unreadable = receipt["rejected"].keys() == {"malformed"} and not receipt["accepted"] + receipt["duplicates"]
+        return reply(receipt, 202 if "queued" in receipt else 400 if unreadable else 200)
+
+    async def _osmand(self, request: web.Request) -> web.Response:
+        """These apps send a refused report again for ever, and all others wait behind it. So it is always 200."""
+        daemon, body = self._ready(), (await _body(request)).strip()
+        if body.startswith((b"{", b"[")):
+            body = body.replace(b'"device_id":', b'"entity":', 1) if daemon.settings.fields.entity else body
+        else:
+            given = {**request.query, **dict(parse_qsl(body[:_MAX_QUERY_BYTES].decode(errors="replace")))}
+            body = phones.osmand(given, daemon.settings.osmand.speed_unit, str(daemon.core.setup.now()))
+        await self._take(body)
+        return web.Response()
+
+    async def _owntracks(self, request: web.Request) -> web.Response:
+        body = (await _body(request)).strip()
+        try:
+            body = phones.owntracks(orjson.loads(body or b"{}"), request.headers, request.query)
+        except orjson.JSONDecodeError:
+            pass  # It is kept as rejected.
+        except ValueError as error:
+            raise RefusalError(400, f"{error}.") from None
+        if body:
+            await self._take(body)
+        return reply([])
+
+    async def _take(self, body: bytes, name: str | None = None, backfill: bool = False) -> dict[str, Any]:
+        daemon = self._ready()
         if name is not None and name not in daemon.inputs:
             raise RefusalError(404, unknown_input(name, daemon.inputs))
         if cause := daemon.core.refusal():
             daemon.uploads[name].note_refusal()
             raise try_later(503, f"Nothing was taken: {cause}.")
         try:
-            receipt = await _confirmed(daemon, daemon.uploads[name].take(body, backfill=backfill))
+            return await _confirmed(daemon, daemon.uploads[name].take(body, backfill=backfill))
         except FullError:
             raise try_later(429, "Too many uploads are waiting. Nothing was taken.") from None
         except StoppingError:
             raise try_later(503, "Tarry is stopping. Send this again: duplicates do no harm.") from None
-        # Devices retry on an error, so a record that was read and refused for good is not one.
-        unreadable = receipt["rejected"].keys() == {"malformed"} and not receipt["accepted"] + receipt["duplicates"]
-        return reply(receipt, 202 if "queued" in receipt else 400 if unreadable else 200)
 
     async def _erase(self, request: web.Request) -> web.Response:
         daemon, name = self._ready(), request.match_info["id"]
         if len(name.encode(errors="replace")) > MAX_ID_BYTES or name != name.encode(errors="replace").decode():
             raise RefusalError(400, f"An ID is UTF-8 text of {MAX_ID_BYTES} bytes at most.")
-        await _confirmed(daemon, daemon.core.erase(name))
+        await _confirmed(daemon, daemon.core.carry_out(Order(name)))
         return reply({"erased": name})
+
+    async def _feedback(self, request: web.Request) -> web.Response:
+        daemon, given = self._ready(), await _json(request)
+        row = await _confirmed(daemon, give_feedback(daemon.core, daemon.settings, given))
+        return reply(row) if row else reply({"queued": 1}, 202)
 
     async def _graphql(self, request: web.Request) -> web.Response:
         from processor.api import lookups, querying  # Slow to import.
 
-        try:
-            if request.method == "POST":
-                asked = orjson.loads(await _body(request, _MAX_QUERY_BYTES))
-            else:
-                asked = {**request.query, "variables": orjson.loads(request.query.get("variables", "null"))}
-        except orjson.JSONDecodeError:
-            asked = None
+        if request.method == "POST":
+            asked = await _json(request)
+        else:
+            asked = {**request.query, "variables": _parsed(request.query.get("variables", "null"))}
         result = await querying.answer(self._schema, asked, lookups.Lookups(self._ready()))
         return reply(result, 200 if "data" in result else 400)
 
@@ -169,6 +223,9 @@ class Routes:
             raise RefusalError(400, "That is not a query.") from None
         return web.Response(body=await asyncio.wait_for(engine.query(query), _CLUSTER_SECONDS))
 
+    async def _description(self, request: web.Request) -> web.Response:
+        return reply(description())
+
     async def _dashboard(self, request: web.Request) -> web.Response:
         headers = {"X-Frame-Options": "DENY", "Cache-Control": "no-cache"}
         return web.Response(text=self._page, content_type="text/html", headers=headers)
@@ -177,10 +234,7 @@ class Routes:
         return reply(self._ready().core.horizon_report())
 
     async def _shards(self, request: web.Request) -> web.Response:
-        try:
-            count = orjson.loads(await _body(request))["shards"]
-        except (ValueError, TypeError, KeyError):
-            count = None
+        count = given.get("shards") if isinstance(given := await _json(request), dict) else None
         if type(count) is not int or not 1 <= count <= MAX_SHARDS:
             raise RefusalError(400, f'The body must be {{"shards": N}}, with N from 1 to {MAX_SHARDS}.')
         if (engine := self._ready().core.engines().get(None)) is None:

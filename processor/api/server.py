@@ -4,35 +4,60 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import cast
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from checkpoints.folder import StateFolder, claim
 from processor.api.guard import guard
 from processor.api.routes import MAX_BODY_BYTES, Routes
 from processor.daemon import Daemon, started
-from processor.settings import Settings, split_address
+from processor.listening import GREETING_SECONDS, listening, most_connections
+from processor.settings import Settings
 from processor.sinks.output import Output
-from routing.errors import SettingsError
 
 _log = logging.getLogger("tarry")
-_BACKLOG = 4096
+# It would log a request that it cannot parse, with the token in its URL.
+logging.getLogger("aiohttp.server").addFilter(
+    lambda record: not isinstance((record.exc_info or (0, 0))[1], HttpProcessingError)
+)
+_IDLE_SECONDS = 120.0
 #: By the time the server stops, every upload taken has its answer, so only slow clients are cut off.
 _LAST_SECONDS = 2.0
+
+
+class _Busy(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        body = b'{"error":"Too many connections are open."}\n'
+        head = b"HTTP/1.1 503 Busy\r\nRetry-After: 1\r\nConnection: close\r\nContent-Type: application/json\r\n"
+        cast(asyncio.Transport, transport).write(head + b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+        asyncio.get_running_loop().call_later(0.1, transport.close)
+
+
+def _close_if_mute(handler: web.RequestHandler) -> None:
+    if not handler._request_count:  # aiohttp times only the waits between requests.
+        handler.force_close()
 
 
 @asynccontextmanager
 async def _listening(settings: Settings, routes: Routes) -> AsyncIterator[str]:
     app = web.Application(middlewares=[guard(settings.token)], client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes.table())
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_LAST_SECONDS)
+    options = {"shutdown_timeout": _LAST_SECONDS, "keepalive_timeout": _IDLE_SECONDS}
+    runner, limit = web.AppRunner(app, access_log=None, **options), most_connections(settings)  # type: ignore[arg-type]
     await runner.setup()
+
+    def connection() -> asyncio.BaseProtocol:
+        assert runner.server
+        if len(runner.server.connections) >= limit:
+            return _Busy()
+        asyncio.get_running_loop().call_later(GREETING_SECONDS, _close_if_mute, handler := runner.server())
+        return handler
+
     try:
-        try:
-            await web.TCPSite(runner, *split_address(settings.listen), backlog=_BACKLOG).start()
-        except OSError as error:
-            raise SettingsError(f"listen: {settings.listen} cannot be used: {error.strerror}.") from None
-        yield f"http://{settings.listen.rpartition(':')[0]}:{runner.addresses[0][1]}"
+        async with listening(settings, settings.listen, connection) as address:
+            yield f"{'https' if settings.tls else 'http'}://{address}"
     finally:
         await runner.cleanup()
 

@@ -105,8 +105,8 @@ class JournalWriter:
 
     def _split(self, parcel: Parcel) -> tuple[dict[int, Parcel], dict[str, int]]:
         batch, count = parcel.batch, self._cluster.lanes
-        if parcel.erase:
-            return {owner_of(rank_of(name), count): parcel for name in parcel.erase}, {}
+        if parcel.order:
+            return {owner_of(rank_of(parcel.order.entity), count): parcel}, {}
         if not len(batch):
             return dict.fromkeys(range(count) if parcel.readings else (), parcel), {}
         lanes, shares, edges = lanes_of(batch, count), {}, np.cumsum([0, *(own.rows for own in parcel.readings)])

@@ -10,6 +10,7 @@ from checkpoints.manifest import FORMAT
 from checkpoints.packing import pack, unpack
 from processor.core import Hold
 from routing.clock import Reading
+from routing.entry import Order
 from routing.errors import StateError
 from routing.horizons import TimeRules
 from routing.records import START, Verdict
@@ -37,7 +38,7 @@ class Message(NamedTuple):
             parcel.side,
             parcel.readings,
             parcel.clocks,
-            parcel.erase,
+            parcel.order,
             self.terms,
             self.holds,
             self.sweep,
@@ -49,9 +50,14 @@ class Message(NamedTuple):
         (version, *fields), batch = unpack(bytearray(data))
         if version != FORMAT:
             raise StateError(f"The journal topic has state format {version}, and this Tarry reads format {FORMAT}.")
-        partition, side, readings, clocks, erase, (rules, *terms), holds, sweep = fields
+        partition, side, readings, clocks, order, (rules, *terms), holds, sweep = fields
         parcel = Parcel(
-            partition, batch, side=side, readings=[Reading(*own) for own in readings], clocks=clocks, erase=erase
+            partition,
+            batch,
+            side=side,
+            readings=[Reading(*own) for own in readings],
+            clocks=clocks,
+            order=order and Order(*order),
         )
         return Message(parcel, Terms(TimeRules(*rules), *terms), tuple(Hold(*own) for own in holds), sweep)
 

@@ -6,11 +6,13 @@ LANE/OWNER-NUMBER.seg
 LANE.json                           a copy of the last bookmark, in case Kafka has forgotten it
 """
 
+import os
 import secrets
 from typing import Any
 
 import orjson
 
+from checkpoints import disk
 from checkpoints.folder import StateFolder
 from processor.settings import ClusterSettings
 from processor.storage import Storage
@@ -18,7 +20,10 @@ from routing.errors import StateError
 
 
 def shared_storage(cluster: ClusterSettings) -> Storage:
-    return Storage(f"{cluster.storage.rstrip('/')}/{cluster.group}")
+    storage = Storage(f"{cluster.storage.rstrip('/')}/{cluster.group}")
+    if storage.folder and storage.folder.stat().st_uid == os.geteuid():
+        storage.folder.chmod(0o700)
+    return storage
 
 
 class Mirror:
@@ -38,7 +43,8 @@ class Mirror:
         stored = orjson.loads(self._fetch(name)) if name else {"manifest": None, "objects": {}}
         self._objects = {int(number): own for number, own in stored["objects"].items()}
         for segment in self._folder.adopt(stored["manifest"] and stored["manifest"].encode()):
-            self._folder.store.path(segment.number).write_bytes(self._fetch(self._objects[segment.number]))
+            with open(self._folder.store.path(segment.number), "wb", opener=disk.private) as file:
+                file.write(self._fetch(self._objects[segment.number]))
 
     def restore_newest(self) -> None:
         """For a reader that does not own the lane, whose owner may meanwhile move on."""

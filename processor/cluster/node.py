@@ -1,7 +1,6 @@
 """One daemon of a cluster: it journals what it reads, and runs the lanes that the group gives it."""
 
 import asyncio
-import functools
 import logging
 import re
 import shutil
@@ -9,6 +8,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import aiohttp
@@ -22,10 +22,11 @@ from processor.cluster.journal import JournalWriter, ensure_topic, journal_topic
 from processor.cluster.lane import Context, Lane, bookmark_group
 from processor.cluster.mirror import shared_storage
 from processor.core import Core, Hold
-from processor.daemon import PARTING_SECONDS, TICK_SECONDS, Daemon, offloads
+from processor.daemon import TICK_SECONDS, Daemon, offloads
 from processor.decode.fields import FieldMaps
 from processor.engine import Engine, check_fit
 from processor.horizon_report import horizon_report
+from processor.intake import PARTING_SECONDS, taking_in
 from processor.kafka.clients import Brokers
 from processor.kafka.pump import read_bookmarks
 from processor.kafka.source import KafkaSource, group_options, source_name
@@ -34,7 +35,6 @@ from processor.paging import Slice, gather_page
 from processor.plan import make_setup
 from processor.settings import Settings
 from processor.sinks.output import Channel
-from processor.sources.uploads import Uploads
 from processor.streams import sink_streams
 from processor.waiting import finish_within, ready, task_group
 from routing.errors import SettingsError
@@ -138,10 +138,7 @@ class Node(Core):
 
     def start(self) -> list[asyncio.Task[None]]:
         jobs = {_JOURNAL_LINK: self._write, "cluster's group": self._take_part, "cluster's horizon": self._watch}
-        return [*(self.keep(name, job) for name, job in jobs.items()), self._tasks.create_task(self._keep_ticking())]
-
-    def keep(self, name: str, attempt: Callable[[Callable[[], None]], Any]) -> asyncio.Task[None]:
-        return self._tasks.create_task(self.links.keep(name, attempt))
+        return [*map(self._tasks.create_task, (*starmap(self.links.keep, jobs.items()), self._keep_ticking()))]
 
     async def hand_over(self) -> None:
         self._stopping = True
@@ -219,30 +216,16 @@ async def joined(settings: Settings, folder: StateFolder, url: str) -> AsyncIter
     """Leaving checkpoints this node's lanes, and then lets the group give them away."""
     assert settings.cluster
     async with task_group() as tasks:
-        node, stop = Node(settings, folder, url, tasks), asyncio.Event()
+        node, (group, session) = Node(settings, folder, url, tasks), (settings.cluster.group, settings.cluster.session)
         fields = FieldMaps(settings, node.setup.plan)
-        uploads = {name: Uploads(own, node, settings.clock.grace) for name, own in fields.items()}
-        sources = [
-            KafkaSource(
-                own,
-                fields[own.input],
-                node,
-                shared=group_options(f"{settings.cluster.group}.{min(own.topic)}", settings.cluster.session),
-            )
+        topics = [
+            KafkaSource(own, fields[own.input], node, shared=group_options(f"{group}.{min(own.topic)}", session))
             for own in settings.sources
+            if own.topic
         ]
         background = node.start()
         background += map(tasks.create_task, offloads(settings, node.setup, node.links, lambda: 0 in node.engines()))
-        readers = [node.keep(own.name, functools.partial(own.read, stop)) for own in sources]
-        readers += [tasks.create_task(own.run()) for own in uploads.values()]
-        try:
-            yield Daemon(settings, node, uploads, node.links, sources)
-            stop.set()
-            for own in uploads.values():
-                own.close()
-            await finish_within(PARTING_SECONDS, readers)
-            await node.hand_over()
-            await finish_within(0, background)
-        finally:
-            for own in uploads.values():
-                own.abandon()
+        async with taking_in(settings, fields, node, node.links, tasks.create_task, topics) as uploads:
+            yield Daemon(settings, node, uploads, node.links, topics)
+        await node.hand_over()
+        await finish_within(0, background)

@@ -13,7 +13,7 @@ from processor.sinks.output import Channel, Output
 from processor.tally import Tally
 from routing.schema import Schema
 
-_ROWS, _REJECTED_ROWS, _REJECTED_BYTES = 20_000, 50, 1 << 16
+_ROWS, _HEAD_ROWS, _REJECTED_ROWS, _REJECTED_BYTES = 20_000, 10_000, 50, 1 << 16
 
 
 class Sample(Output):
@@ -22,11 +22,14 @@ class Sample(Output):
     def __init__(self, stream: str) -> None:
         self.name, self.channel = f"sample:{stream}", Channel(stream, updates=False, sample=True)
         self.lines, self.step, self._seen = list[bytes](), 1, 0
+        #: The first rows, with none left out.
+        self.head: list[bytes] = []
 
     def write(self, parts: Sequence[Data]) -> None:
         for part in parts:
             lines = as_bytes(part).tobytes().splitlines()
             self.lines += lines[-self._seen % self.step :: self.step]
+            self.head += lines[: max(_HEAD_ROWS - self._seen, 0)]
             self._seen += len(lines)
         while len(self.lines) > _ROWS:
             self.lines, self.step = self.lines[::2], 2 * self.step

@@ -38,15 +38,17 @@ class Shape(IntEnum):
     OPEN_QUOTE = 4
     TOO_FEW_CELLS = 5
     TOO_MANY_CELLS = 6
+    TOO_MANY_RECORDS = 7
 
 
-MAX_NESTING = 32
+MAX_NESTING, MAX_RECORDS = 32, 400_000
 SHAPE_FAULTS = {
     Shape.NOT_JSON: f"not valid JSON, or nested more than {MAX_NESTING} deep",
     Shape.NOT_OBJECT: "not a JSON object",
     Shape.OPEN_QUOTE: "a quoted cell is not closed",
     Shape.TOO_FEW_CELLS: "fewer cells than the header has columns",
     Shape.TOO_MANY_CELLS: "more cells than the header has columns",
+    Shape.TOO_MANY_RECORDS: f"over {MAX_RECORDS:,} records in one upload: send it in parts",
 }
 
 #: What a scanning kernel returns in place of a position when one of its outputs is full.

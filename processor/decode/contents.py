@@ -18,7 +18,7 @@ class Contents:
 
     def of(self, row: int) -> Any:
         if (origin := self._batch.origin).content:
-            return origin.content(row)
+            return origin.content(int(self._batch.spans[row, 0]))
         start, stop, upload = self._batch.spans[row].tolist()
         raw = self._batch.text[start:stop].tobytes()
         try:

@@ -12,6 +12,7 @@ import xxhash
 from processor.decode.cells import FORM_BITS, FORM_MASK, SHAPE, SHAPE_FAULTS, Form, Scanned, Shape
 from processor.decode.convert import FACTOR, FLAWS, NO_FIELD, Flaw, check_records, read_cells
 from processor.decode.fields import FIELDS, SPEED_UNITS, FieldMap
+from processor.decode.reshape import reshape
 from processor.decode.side_rows import complete_side_rows
 from processor.decode.spellings import TimeReader, from_local
 from routing.kernel import Bytes, Ints, Rows, blank_rows, ints
@@ -69,6 +70,7 @@ class Decoder:
 
     def decode(self, scanned: Scanned, origin: Origin, now: int, received: Ints | None = None) -> Batch:
         """`received` has a default for each of the origin's documents."""
+        scanned = reshape(scanned, self._fields)
         count, columns = len(scanned.records), self._columns(scanned.names, bool(origin.separator or origin.content))
         records, zoneless = blank_rows(count, KEPT + len(self._fields.kept)), np.empty(count, np.uint8)
         heap, faults = HeapWriter(scanned.text, len(scanned.text)), dict[int, str]()

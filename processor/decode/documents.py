@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from processor.decode.cells import MAX_RECORDS, Scanned, Shape
 from processor.decode.decoder import Decoder
 from processor.decode.fields import FieldMap
 from processor.decode.json_scan import JsonScanner
 from processor.decode.spellings import TimeReader
 from routing.kernel import Ints
-from routing.records import Batch, Origin
+from routing.records import START, UPLOAD, Batch, Origin
 from routing.text import heap_of
 
 
@@ -24,4 +25,19 @@ class DocumentDecoder:
         ends = (sizes + 1).cumsum() - 1
         scanned = self._scanner.scan(heap_of(b"\0".join(bodies)), ends, True)
         origin = replace(origin, documents=np.column_stack((ends - sizes, numbers)))
+        if len(scanned.records) > MAX_RECORDS:
+            scanned = _without_floods(scanned, origin, ends)
         return self._decoder.decode(scanned, origin, now, received)
+
+
+def _without_floods(scanned: Scanned, origin: Origin, ends: Ints) -> Scanned:
+    """A document with too many records becomes one, which is rejected."""
+    records = scanned.records
+    documents = origin.documents_at(records[:, START])
+    floods = np.flatnonzero(np.bincount(documents) > MAX_RECORDS)
+    kept = ~np.isin(documents, floods)
+    for flood, first in zip(floods, documents.searchsorted(floods), strict=True):
+        records[first], kept[first] = (origin.documents[flood, 0], ends[flood], -1, 0, 0, Shape.TOO_MANY_RECORDS), True
+    records = records[kept]
+    records[:, UPLOAD] = np.where(records[:, UPLOAD] < 0, -1, kept.cumsum()[records[:, UPLOAD]] - 1)
+    return replace(scanned, records=records)

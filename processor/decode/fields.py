@@ -24,7 +24,7 @@ FIELDS = {
         records.TIME,
         "locationtimestampsince1970 timestamp time eventtime datetime basedatetime trackedat recordedat "
         "recordedattime fixtime gpstime devicetime timestamputc timeutc datetimeutc timestampms unixtime epoch "
-        "ts tst t loggingtime date",
+        "ts tst t millis loggingtime date",
     ),
     "lat": (records.LAT, "lat latitude locationlatitude locationlat gpslatitude gpslat"),
     "lon": (records.LON, "lon longitude lng long locationlongitude locationlong gpslongitude gpslon"),
@@ -41,6 +41,15 @@ SPEED_UNITS = {"m/s": 1.0, "km/h": 1000 / 3600, "mph": 1609.344 / 3600, "knots":
 _UNIT_SPELLINGS = {"m/s": "ms mps", "km/h": "kmh kph kmph", "mph": "mph", "knots": "knots kn kt kts"}
 _UNITS = {spelling: unit for unit, spellings in _UNIT_SPELLINGS.items() for spelling in spellings.split()}
 _USUAL = {name: (field, rank) for field, (_, names) in FIELDS.items() for rank, name in enumerate(names.split(), 2)}
+#: Objects that usually hold fields, and how much lower a field inside one ranks.
+_CONTAINERS = set("data location coords coordinates position properties payload gps loc point fix attributes".split())
+_NESTED_RANK = 100
+#: Other names of the fields that operators keep.
+_ALIASES = {
+    f"{name}{axis}": f"a{axis}"
+    for name in ("accelerometeracceleration", "accelerometer", "accel", "acc")
+    for axis in "xyz"
+}
 _BRACKETED = re.compile(r"[(\[]([^)\]]*)[)\]]")
 
 
@@ -53,13 +62,35 @@ class Use(NamedTuple):
     kept: int | None = None
 
 
+class Parts(NamedTuple):
+    """Which columns make up a record's times, where one does not."""
+
+    time: int = 0
+    date: int | None = None
+    sample_time: int | None = None
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
+def _is_from_a_phone(name: str) -> bool:
+    """Their protocols fix the names and the units, whatever the settings say of other input."""
+    return name.startswith(("speed [", "location.coords.")) or name == "location.timestamp"
+
+
+def _stem(name: str) -> str:
+    return _plain(_BRACKETED.sub("", name))
+
+
 def _recognise(name: str) -> tuple[str | None, int, str | None]:
     """The field, the rank and the unit of speed that a name suggests."""
-    stem, bracketed = _plain(_BRACKETED.sub("", name)), _BRACKETED.search(name)
+    name = re.sub(r"\.\$\w+$", "", name)  # As in MongoDB's {"$date": ...}.
+    stem, bracketed = _stem(name), _BRACKETED.search(name)
+    outer, dot, inner = name.partition(".")
+    if dot and stem not in _USUAL and _plain(outer) in _CONTAINERS:
+        field, rank, unit = _recognise(inner)
+        return None if _plain(inner) == "id" else field, rank + _NESTED_RANK, unit
     unit = _UNITS.get(_plain(bracketed[1])) if bracketed else None
     for spelling, spelt in _UNITS.items():
         if stem.endswith(spelling) and _USUAL.get(stem.removesuffix(spelling), ("",))[0] == "speed":
@@ -81,18 +112,39 @@ class FieldMap:
         self._by_choice = {_plain(name) or name: field for field, name in self.chosen.items()}
         self._kept = {_plain(own.name) or own.name: place for place, own in enumerate(self.kept) if own.name}
         self.use = functools.lru_cache(4096)(self._use)
+        self.may_hold_fields = functools.lru_cache(4096)(self._may_hold_fields)
+        self.parts = functools.lru_cache(16)(self._parts)
+
+    def _may_hold_fields(self, name: str) -> bool:
+        paths = (*self.chosen.values(), *(own.name for own in self.kept))
+        usual = all(_plain(part) in _CONTAINERS for part in name.split(".")) or self.use(name).field in (
+            "entity",
+            "time",
+        )
+        return usual or any(path.casefold().startswith(f"{name.casefold()}.") for path in paths)
+
+    def _parts(self, names: tuple[str, ...]) -> Parts:
+        stems, time = [_stem(name) for name in names], self.columns(names).get("time")
+        own = stems[names.index(time)] if time else ""
+        if own in ("time", "timeutc", "gpstime", "fixtime") and (dates := {"date", "dateutc", "gpsdate"} & {*stems}):
+            return Parts(stems.index(own), date=stems.index(min(dates)))
+        if own == "locationtimestampsince1970" and "loggingtime" in stems:
+            return Parts(stems.index(own), sample_time=stems.index("loggingtime"))
+        return Parts()
 
     def _use(self, name: str) -> Use:
         field, rank, unit = _recognise(name)
         if (plain := _plain(name) or name) in self._by_choice:
             field = self._by_choice[plain]
             rank = -1 if name == self.chosen[field] else 0
-        elif field in self.chosen and name != field:
+        elif field in self.chosen and name != field and not _is_from_a_phone(name):
             field = None  # Its own name always serves, so that devices can post beside a mapped file.
+        kept = self._kept.get(plain, self._kept.get(field or "" if self.side else _ALIASES.get(_stem(name), "")))
         if self.side and field not in _SIDE_FIELDS:
             field = None
-        unit = (self.settings.speed_unit or unit or "m/s") if field == "speed" else None
-        return Use(field, rank, unit, self._kept.get(plain))
+        given = None if _is_from_a_phone(name) else self.settings.speed_unit
+        unit = (given or unit or "m/s") if field == "speed" else None
+        return Use(field, rank, unit, kept)
 
     def as_header(self, names: tuple[str, ...]) -> int:
         """How many of the names are of use, if they can be a table's header, and otherwise 0."""
@@ -107,6 +159,9 @@ class FieldMap:
     def columns(self, names: tuple[str, ...]) -> dict[str, str]:
         """The best of some columns for each field, in the order of `FIELDS`."""
         best = {self.use(name).field: name for name in sorted(names, key=lambda name: self.use(name).rank)[::-1]}
+        by_stem = {_stem(name): name for name in names}
+        if "time" not in self.chosen and by_stem.keys() >= {"date", "time", "millis"}:
+            best["time"] = by_stem["millis"]  # A logger that spells the time in parts also counts it.
         return {field: best[field] for field in FIELDS if field in best}
 
 

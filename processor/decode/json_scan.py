@@ -26,7 +26,7 @@ from processor.decode.cells import (
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, ints, kernel
 from routing.machine import byte, trailing_zeros, word, wrapping_add
 from routing.records import UPLOAD
-from routing.text import hash_text, length_of, read_text, reference, same_text
+from routing.text import hash_text, length_of, lengths, read_text, reference, same_text, start_of
 
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _TAB = b'"\\,: \t'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
@@ -262,6 +262,34 @@ def _scan(
         count += 1
 
 
+@kernel
+def _scan_inside(
+    text: Bytes, objects: Ints, cells: Rows, owners: Ints, columns: Rows, table: Ints, state: Ints
+) -> None:
+    """The members of objects that have already been found whole."""
+    for at in range(len(objects)):
+        first, start = state[_CELLS], start_of(objects[at])
+        _object(text, start, start + length_of(objects[at]), cells, columns, table, state)
+        for cell in range(first, state[_CELLS]):
+            owners[cell] = at
+
+
+def scan_inside(text: Bytes, objects: Ints) -> tuple[list[str], Rows, Ints]:
+    """The names and the cells of some objects' members, and which object has each cell."""
+    size = int(lengths(objects).sum()) // len('"":0,') + 2
+    cells, owners, columns = blank_rows(size, 2), np.empty(size, np.int64), blank_rows(64, 2)
+    while True:
+        columns[0], state = 0, np.array([0, 1, 0])
+        _scan_inside(text, objects, cells, owners, columns, ints(2 * len(columns)), state)
+        if state[_COLUMNS] < len(columns):
+            return _names(text, columns, state), cells[: state[_CELLS]], owners[: state[_CELLS]]
+        columns = blank_rows(8 * len(columns), 2)
+
+
+def _names(text: Bytes, columns: Rows, state: Ints) -> list[str]:
+    return ["", *(_name(text, ref) for ref in columns[1 : state[_COLUMNS], _NAME].tolist())]
+
+
 def _name(text: Bytes, ref: int) -> str:
     raw = read_text(text, ref)
     try:
@@ -282,8 +310,7 @@ class JsonScanner:
         """Unless `final`, a record that the end cuts short is left for the next scan."""
         cells, records, consumed = self._scratch.fill(lambda *out: self._attempt(text, ends, final, *out))
         self.in_array = bool(self._state[_IN_ARRAY]) and not final
-        names = (_name(text, ref) for ref in self._columns[1 : self._state[_COLUMNS], _NAME].tolist())
-        return Scanned(text, ("", *names), cells, records, consumed)
+        return Scanned(text, tuple(_names(text, self._columns, self._state)), cells, records, consumed)
 
     def _attempt(self, text: Bytes, ends: Ints, final: bool, cells: Rows, records: Rows) -> tuple[int, int, int]:
         while True:

@@ -40,11 +40,13 @@ def positioned(lines: bytes, start: int) -> list[tuple[int, bytes]]:
 class Feed(RolledFiles):
     """Made on the loop. `changed` is set after each write, and several feeds may share it."""
 
-    part_bytes = 32 << 20
+    part_bytes, private = 32 << 20, True
     #: Whether rows stay until they are delivered.
     has_receiver = True
 
     def __init__(self, folder: Path, channel: Channel, changed: asyncio.Event) -> None:
+        for own in (*reversed(folder.parents), folder, folder / channel.stream):
+            own.mkdir(0o700, exist_ok=True)
         super().__init__(folder, channel.stream, channel.updates)
         self.channel, self._changed, self._loop = channel, changed, asyncio.get_running_loop()
         #: Held to change a part, or to read one.

@@ -24,9 +24,9 @@ _WRITE_BEHIND = 16 << 20
 class _Appender:
     """The end of one file. It has the system write as it goes, so that a sync finds little left to do."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, private: bool = False) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = FileIO(path, "a+")
+        self._file = FileIO(path, "a+", opener=disk.private if private else None)
         self.size = self._handed_over = path.stat().st_size
         disk.sync(path.parent)
 
@@ -117,7 +117,7 @@ class RolledFiles(Output):
     synced before the next is begun.
     """
 
-    part_bytes = 256 << 20
+    part_bytes, private = 256 << 20, False
 
     def __init__(self, folder: Path, stream: str, updates: bool) -> None:
         self.folder = folder / stream
@@ -130,7 +130,7 @@ class RolledFiles(Output):
     def open(self, position: int | None) -> None:
         if parts := self.parts():
             self._start = max(parts)
-            self._part = _Appender(parts[self._start])
+            self._part = _Appender(parts[self._start], self.private)
         self.position = self._end if position is None else position
         if self._part and (position is None or self._end < position):
             _log.warning("The rows in %s do not lead up to this state's. Going on in a new part.", self.folder)
@@ -188,5 +188,5 @@ class RolledFiles(Output):
         self.sync()
         with self._rolling:
             self.close()
-            self._part = _Appender(disk.numbered_path(self.folder, self.position, _SUFFIX))
+            self._part = _Appender(disk.numbered_path(self.folder, self.position, _SUFFIX), self.private)
             self._start, self._begun = self.position, time.monotonic()

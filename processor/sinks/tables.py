@@ -16,6 +16,8 @@ import pyarrow.parquet as pq
 from actors.operators.boxes import geohash_bounds
 from checkpoints import disk
 
+_ENDS = "start_lon", "start_lat", "end_lon", "end_lat"
+_PLACED = {"lat", "lon"}, {"stb", "geohash"}, {*_ENDS}
 _GROUP_ROWS = 1 << 17
 #: What a spreadsheet would run as a formula. A plain number is left alone.
 _FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+-]?[0-9]+(\.[0-9]+)?$"
@@ -24,11 +26,7 @@ _FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+-]?[0-9]+(\.[0-9]+)?$"
 def write(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, geo: bool = False) -> None:
     """The file appears whole, or not at all. With `geo`, Parquet is GeoParquet where the rows have a place."""
     draft, groups = path.with_name(f".{path.name}.new"), _groups(schema, batches)
-    if (
-        geo
-        and path.suffix == ".parquet"
-        and ({"lat", "lon"} <= {*schema.names} or {"stb", "geohash"} <= {*schema.names})
-    ):
+    if geo and path.suffix == ".parquet" and any(own <= {*schema.names} for own in _PLACED):
         schema, groups = _with_geometry(schema.empty_table()).schema, map(_with_geometry, groups)
     {".parquet": _parquet, ".csv": _csv, ".geojson": _geojson}[path.suffix](draft, schema, groups)
     disk.sync(draft)
@@ -60,6 +58,9 @@ def _with_geometry(table: pa.Table) -> pa.Table:
         points["order"], points["type"], points["lon"], points["lat"] = 1, 1, table["lon"], table["lat"]
         shapes = pa.Array.from_buffers(pa.binary(points.itemsize), len(table), [None, pa.py_buffer(points.tobytes())])
         shapes = pc.if_else(table["lat"].is_valid(), shapes.cast(pa.binary()), None)
+    elif "end_lat" in table.schema.names:
+        lines = zip(*(table[name].to_numpy() for name in _ENDS), strict=True)
+        shapes = pa.array([struct.pack("<BII4d", 1, 2, 2, *line) for line in lines], pa.binary())
     else:
         rings = map(_ring, table["geohash"].to_pylist())
         shapes = pa.array([struct.pack("<BIII10d", 1, 3, 1, 5, *chain(*ring)) for ring in rings], pa.binary())
@@ -113,6 +114,11 @@ def _geojson(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
 def _geometry(row: dict[str, Any]) -> dict[str, Any] | None:
     if row.get("lat") is not None and row.get("lon") is not None:
         return {"type": "Point", "coordinates": [row["lon"], row["lat"]]}
+    if row.get("start_lat") is not None and row.get("end_lat") is not None:
+        return {
+            "type": "LineString",
+            "coordinates": [[row[f"{end}_lon"], row[f"{end}_lat"]] for end in ("start", "end")],
+        }
     if "stb" in row and "geohash" in row:
         return {"type": "Polygon", "coordinates": [_ring(row["geohash"])]}
     return None

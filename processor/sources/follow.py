@@ -85,7 +85,7 @@ class FollowedFile:
         self._file = file
         if layout is None or layout.separator:
             layout = checked_layout(str(self._path), lines, self._fields, ("time",))
-        self._reader = TextReader(str(self._path), file, head, layout, self._fields, growing=True)
+        self._reader = TextReader(str(self._path), file, head, layout, self._fields, None)
         self._unordered_until = os.fstat(file.fileno()).st_size
         if self._position and self._holds(file, self._position):
             self._reader.seek(self._position["reader"])

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from processor.decode.csv_scan import CsvScanner
 from processor.decode.fields import FieldMap
 from processor.decode.json_scan import JsonScanner
+from processor.decode.reshape import flatten
 from routing.errors import InputError
 from routing.kernel import ints
 from routing.text import heap_of
@@ -39,12 +40,17 @@ class Layout:
         return CsvScanner(self.names, self.separator, min(last_read + 1, last_named) + 1)
 
 
+def plain_name(name: str) -> str:
+    return re.sub(r"(?i)\.(gz|zst|zstd)$", "", name)
+
+
 def find_layout(name: str, head: bytes, fields: FieldMap) -> Layout | None:
     """None if the head has no header row."""
-    start, suffix = len(BOM) * head.startswith(BOM), PurePath(name).suffix.lower()
+    start, suffix = len(BOM) * head.startswith(BOM), PurePath(plain_name(name)).suffix.lower()
     looks_json = head[start:].lstrip()[:1] in (b"{", b"[") and suffix not in (".csv", ".tsv")
     if looks_json or suffix in (".json", ".jsonl", ".ndjson"):
-        return Layout(JsonScanner().scan(heap_of(head[start:]), ints(1, len(head) - start), True).names[1:], start)
+        scanned = JsonScanner().scan(heap_of(head[start:]), ints(1, len(head) - start), True)
+        return Layout(tuple(filter(None, flatten(scanned, fields).names)), start)
     found = [layout for layout in _header_rows(head, start) if fields.as_header(layout.names)]
     return max(found, key=lambda layout: fields.as_header(layout.names), default=None)
 

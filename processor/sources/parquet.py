@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from processor.decode.cells import END_CELL, FIRST_CELL, FORM_BITS, RECORD_WORDS, Form, Scanned
 from processor.decode.decoder import Decoder
-from processor.decode.fields import FieldMap
+from processor.decode.fields import FieldMap, Parts
 from processor.decode.spellings import TimeReader
 from processor.sources.text import entity_of_file
 from routing.errors import InputError
@@ -26,21 +26,17 @@ BATCH_ROWS = 1 << 16
 class ParquetReader:
     """Every method blocks."""
 
-    def __init__(self, name: str, file: BufferedReader, size: int, fields: FieldMap) -> None:
+    def __init__(self, name: str, file: BufferedReader, fields: FieldMap) -> None:
         try:
             self._file = pq.ParquetFile(file, pre_buffer=False)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{name} is not a whole Parquet file: {error}") from None
         self.name, self.names = name, tuple(self._file.schema_arrow.names)
-        self._fields, self._size, self._row = fields, size, 0
+        self._fields, self._row = fields, 0
         self._batches = self._file.iter_batches(BATCH_ROWS, use_threads=False)
         times = TimeReader(fields.settings.time_format, self._all_times)
         self._decoder = Decoder(fields, times, entity_of_file(name, self.names, fields))
         self._skip = 0
-
-    @property
-    def offset(self) -> int:
-        return int(self._size * self._row // max(self._file.metadata.num_rows, 1))
 
     def position(self) -> list[Any]:
         return [self._row]
@@ -63,7 +59,12 @@ class ParquetReader:
         uses = [self._fields.use(name) for name in self.names]
         # Other columns matter only to tell apart events that have no position.
         lat = self._fields.columns(self.names).get("lat")
-        placed = lat is not None and pa.types.is_floating(table[lat].type) and _all_placed(table[lat])
+        placed = (
+            self._fields.parts(self.names) == Parts()
+            and lat is not None
+            and pa.types.is_floating(table[lat].type)
+            and _all_placed(table[lat])
+        )
         read = [at for at, use in enumerate(uses) if use.field or use.kept is not None or not placed]
         cells, texts = np.empty((len(table), len(read), 2), np.int64), list[Bytes]()
         for place, at in enumerate(read):
@@ -78,7 +79,7 @@ class ParquetReader:
         records[:, FIRST_CELL] = records[:, START] * len(read)
         records[:, END_CELL] = records[:, FIRST_CELL] + len(read)
         scanned = Scanned(np.concatenate([*texts, NO_TEXT]), self.names, cells.reshape(-1, 2), records, 0)
-        origin = Origin(self.name, one_document(first + 1), content=lambda row: _content(table, row))
+        origin = Origin(self.name, one_document(first + 1), content=lambda row: _content(table, row), table=table)
         return self._decoder.decode(scanned, origin, now)
 
     def _all_times(self) -> Iterator[bytes]:

@@ -1,7 +1,8 @@
 """Reads JSON or delimited text, a chunk of whole records at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from io import BufferedReader
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from processor.decode.decoder import Decoder
 from processor.decode.fields import FieldMap
 from processor.decode.json_scan import JsonScanner
 from processor.decode.spellings import TimeReader
-from processor.sources.layout import Layout
+from processor.sources.layout import Layout, plain_name
 from routing.kernel import Bytes, ints
 from routing.machine import PADDING
 from routing.records import Batch, Origin, one_document
@@ -26,22 +27,31 @@ HEAD_BYTES = 1 << 18
 def entity_of_file(name: str, names: tuple[str, ...], fields: FieldMap) -> str | None:
     """A file with no ID column is one entity, named after it."""
     found = fields.columns(names)
-    return Path(name).stem if "time" in found and "entity" not in found and not fields.side else None
+    return Path(plain_name(name)).stem if "time" in found and "entity" not in found and not fields.side else None
 
 
 class TextReader:
-    """`head` is what has been read of `file` already. Every method blocks."""
+    """`head` is what has been read of `file` already. Every method blocks.
+
+    `again` reads the whole file once more, to settle a doubtful date. Without it the file is still growing.
+    """
 
     def __init__(
-        self, name: str, file: BufferedReader, head: bytes, layout: Layout, fields: FieldMap, *, growing: bool
+        self,
+        name: str,
+        file: BufferedReader,
+        head: bytes,
+        layout: Layout,
+        fields: FieldMap,
+        again: Callable[[], Iterable[bytes]] | None,
     ) -> None:
         self.name, self.names = name, layout.names
-        self._file, self._layout, self._fields, self._growing = file, layout, fields, growing
+        self._file, self._layout, self._fields, self._growing = file, layout, fields, again is None
         self._left: Bytes = np.frombuffer(head, np.uint8)[layout.start :]
         self._text = self._left
         self.offset, self._line = layout.start, layout.line
         self._scanner = layout.scanner(fields, in_array=False)
-        times = TimeReader(fields.settings.time_format, None if growing else self._whole_input)
+        times = TimeReader(fields.settings.time_format, again and (lambda: chain([self._text.tobytes()], again())))
         self._decoder = Decoder(fields, times, entity_of_file(name, layout.names, fields))
         #: Whether the last read reached the end of the file.
         self.at_end = False
@@ -50,9 +60,12 @@ class TextReader:
         return [self.offset, self._line, isinstance(self._scanner, JsonScanner) and self._scanner.in_array]
 
     def seek(self, position: list[Any]) -> None:
+        """Before the first `read`."""
         self.offset, self._line, in_array = position
-        self._scanner, self._left = self._layout.scanner(self._fields, in_array), self._left[:0]
-        self._file.seek(self.offset)
+        self._scanner = self._layout.scanner(self._fields, in_array)
+        self._left = self._left[self.offset - self._layout.start :]
+        if not len(self._left):
+            self._file.seek(self.offset)
 
     def stop_growing(self) -> None:
         self._growing = False
@@ -89,12 +102,6 @@ class TextReader:
         filled = held + self._file.readinto(buffer[held:size].data)
         self.at_end = filled < size
         return buffer[:filled]
-
-    def _whole_input(self) -> Iterator[bytes]:
-        yield self._text.tobytes()
-        if self._file.seekable():
-            with open(self._file.name, "rb") as again:  # noqa: PTH123
-                yield from iter(lambda: again.read(CHUNK_BYTES) + again.readline(LONGEST_RECORD), b"")
 
 
 def _after_last_line(data: Bytes) -> int:

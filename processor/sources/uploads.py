@@ -45,6 +45,7 @@ class Uploads:
         self._decoder = DocumentDecoder(fields)
         self._pile: deque[Upload] = deque()
         self._unanswered: deque[list[Upload]] = deque()
+        self._last: asyncio.Future[Bytes] | None = None
         self.waiting_bytes = self.refused = 0
         self._arrived, self._closed = asyncio.Event(), False
         core.report(self._partition, Backlog.NONE)
@@ -71,7 +72,7 @@ class Uploads:
         self._hold("devices may have a backlog from refused load")
 
     def close(self) -> None:
-        """`run` returns once all that was taken is in the journal."""
+        """`run` returns once all that was taken is answered."""
         self._closed = True
         self._arrived.set()
 
@@ -88,6 +89,8 @@ class Uploads:
             self._arrived.clear()
             while self._pile:
                 await self._submit(self._next_uploads())
+        if self._last:
+            await self._last
 
     def _next_uploads(self) -> list[Upload]:
         uploads, size = [self._pile.popleft()], 0
@@ -103,8 +106,10 @@ class Uploads:
             self._hold("a backfill")
         self.waiting_bytes -= sum(len(upload.body) for upload in uploads)
         backlog = Backlog.ORDERED if self._pile else Backlog.NONE
-        verdicts = await self._core.submit(Parcel(self._partition, batch, backlog, side=self._side))
-        verdicts.add_done_callback(lambda done: _answer(self._unanswered.popleft(), batch, done.result()))
+        verdicts = self._last = await self._core.submit(Parcel(self._partition, batch, backlog, side=self._side))
+        verdicts.add_done_callback(
+            lambda own: own.cancelled() or _answer(self._unanswered.popleft(), batch, own.result())
+        )
 
     def _decode(self, uploads: list[Upload]) -> Batch:
         bodies, now = [upload.body for upload in uploads], self._core.setup.now()

@@ -13,6 +13,7 @@ from processor.engine import running
 from processor.plan import make_setup
 from processor.sinks.files import RolledFiles
 from routing.clock import Backlog
+from routing.entry import Order
 from routing.kernel import ints
 from routing.records import Origin, Verdict, one_document
 from routing.router import Parcel
@@ -58,7 +59,7 @@ class Story:
         return [Verdict(verdict).name.lower() for verdict in verdicts if verdict != Verdict.WRAPPER]
 
     async def erase(self, entity):
-        await Standalone(self.engine).erase(entity)
+        await Standalone(self.engine).carry_out(Order(entity))
         await self.engine.checkpoint()
         await self.engine.finish_erasures(self.engine.checkpoint)
 

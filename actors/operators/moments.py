@@ -1,0 +1,159 @@
+"""`moments`: times at home and at work, commutes between them, and journeys away with their purposes.
+
+Hours of the day are by the sun at each place, so no time zone is needed.
+"""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from actors.operators.distance import distance
+from actors.operators.fold import Fold, Writer
+from actors.operators.visits import PURPOSES
+from routing.values import Row
+
+_HOUR, _DAY = timedelta(hours=1), timedelta(days=1)
+#: The hours that count towards each role, and on how many days of the week from Monday.
+_ROLES = {"home": (-1, 5, 7), "work": (9, 16, 5)}
+_SPOT_M, _SPOTS, _LEAST_HOURS, _HALF_LIFE = 200, 12, 10, 30 * _DAY
+#: The longest commute, way to the first far stop, and journey. After that last the entity has moved house.
+_COMMUTE, _WAY_OUT, _EMIGRATED = 3 * _HOUR, 3 * _DAY, 45 * _DAY
+_LAST_YEAR = 9990
+
+State = dict[str, Any]
+
+
+class Moments(Fold):
+    reads, overruled = "visits", ("purpose", PURPOSES)
+    columns = {"until": datetime, "kind": str, "lat": float, "lon": float, "distance_m": float}
+    columns |= {"purpose": str, "purpose_from": str}
+
+    def __init__(self, away_m: float, review: int) -> None:
+        self._away_m, self._review = away_m, timedelta(microseconds=review)
+
+    def start(self) -> State:
+        """`left` is the last visit to home or work. `journeys` are those open to review."""
+        return {"spots": [], "learnt_at": None, "left": None, "journeys": [], "verdicts": []}
+
+    def step(self, state: State, row: Row, out: Writer) -> State:
+        now = row["time"]
+        if not 1 < now.year < _LAST_YEAR:
+            return state
+        reviewed = [own for own in state["journeys"] if own["until"] + self._review < now]
+        state["journeys"] = state["journeys"][len(reviewed) :]
+        for journey in state["journeys"] if any(not own["weekend"] for own in reviewed) else ():
+            journey["habitual"] = True
+        if state["left"] and state["left"]["until"] + _WAY_OUT < now:
+            state["left"] = None
+        if row["stream"] == "feedback":
+            state["verdicts"].append([row["about"] + (row["about_until"] - row["about"]) / 2, row["purpose"]])
+        else:
+            self._visit(state, row, out)
+        for journey in state["journeys"]:
+            purpose, basis = _purpose(journey, state)
+            own = {name: journey[name] for name in ("time", "until", "lat", "lon", "distance_m")}
+            out.emit(**own, kind="journey", purpose=purpose, purpose_from=basis)
+
+        holds = [(own["time"], own["until"] + self._review) for own in state["journeys"]]
+        holds += [(left["until"], left["until"] + _WAY_OUT) for left in filter(None, [state["left"]])]
+        since = min([now, *(time for time, _ in holds)])
+        state["verdicts"] = [own for own in state["verdicts"] if own[0] >= since]
+        if holds:
+            out.hold(min(time for time, _ in holds), max(until for _, until in holds))
+        else:
+            out.release()
+        return state
+
+    def _visit(self, state: State, visit: Row, out: Writer) -> None:
+        journey = next((own for own in state["journeys"] if own["away"]), None)
+        if journey and visit["time"] - journey["time"] > _EMIGRATED:
+            journey["away"], journey, state["spots"] = False, None, []
+        roles = _roles(state["spots"])
+        far = "home" in roles and _apart(roles["home"], visit) >= self._away_m
+        if not journey and not far:
+            _learn(state, visit)
+            roles = _roles(state["spots"])
+        role, left = next((name for name, spot in roles.items() if _apart(spot, visit) <= _SPOT_M), None), state["left"]
+        if far and not journey:
+            start = left or {"until": visit["time"], "total_m": visit["total_m"]}
+            journey = {"time": start["until"], "from_m": start["total_m"], "away": True, "reach": 0.0, "weekend": 0.0}
+            state["journeys"].append(journey := journey | dict.fromkeys(PURPOSES, 0.0))
+            state["left"] = None
+        if journey:
+            _extend(journey, visit, _apart(roles["home"], visit) if far else 0, back=role is not None)
+        if role:
+            out.emit(visit["time"], until=visit["until"], kind=role, lat=visit["lat"], lon=visit["lon"])
+            if left and left["role"] != role and timedelta(0) < visit["time"] - left["until"] <= _COMMUTE:
+                there = {
+                    "lat": visit["lat"],
+                    "lon": visit["lon"],
+                    "distance_m": round(visit["total_m"] - left["total_m"], 3),
+                }
+                out.emit(left["until"], until=visit["time"], kind="commute", **there)
+            # A row is known by its time, so what follows a visit must begin after the visit does.
+            until = max(visit["until"], visit["time"] + timedelta(microseconds=1))
+            state["left"] = {"role": role, "until": until, "total_m": visit["total_m"]}
+
+
+def _apart(one: Row, other: Row) -> float:
+    return distance(one["lat"], one["lon"], other["lat"], other["lon"])
+
+
+def _hours(visit: Row, first: int, last: int, weekdays: range) -> float:
+    """How many of a visit's hours lie between two hours of some days of the week."""
+    start, end = (visit[name] + visit["lon"] / 15 * _HOUR for name in ("time", "until"))
+    day, total = start.replace(hour=0, minute=0, second=0, microsecond=0), 0.0
+    while day + first * _HOUR < end:
+        if day.weekday() in weekdays:
+            total += max((min(end, day + last * _HOUR) - max(start, day + first * _HOUR)) / _HOUR, 0)
+        day += _DAY
+    return total
+
+
+def _learn(state: State, visit: Row) -> None:
+    hours = {role: _hours(visit, first, last, range(days)) for role, (first, last, days) in _ROLES.items()}
+    if not any(hours.values()):
+        return
+    kept, spots = 0.5 ** ((visit["time"] - (state["learnt_at"] or visit["time"])) / _HALF_LIFE), state["spots"]
+    if not any(_apart(spot, visit) <= _SPOT_M for spot in spots):
+        spots.sort(key=lambda spot: -sum(spot[role] for role in _ROLES))
+        spots[_SPOTS - 1 :] = [{"lat": visit["lat"], "lon": visit["lon"], **dict.fromkeys(_ROLES, 0.0)}]
+    here, state["learnt_at"] = min(spots, key=lambda spot: _apart(spot, visit)), visit["time"]
+    for spot in spots:
+        spot |= {role: spot[role] * kept + hours[role] * (spot is here) for role in _ROLES}
+
+
+def _roles(spots: list[Row]) -> dict[str, Row]:
+    found: dict[str, Row] = {}
+    for role in _ROLES:
+        best = max((spot for spot in spots if spot not in found.values()), key=lambda spot: spot[role], default=None)
+        if best and best[role] >= _LEAST_HOURS:
+            found[role] = best
+    return found
+
+
+def _extend(journey: Row, visit: Row, reach: float, *, back: bool) -> None:
+    journey |= {"until": visit["time" if back else "until"], "away": not back}
+    journey["distance_m"] = round(visit["total_m"] - journey["from_m"], 3)
+    if reach > journey["reach"]:
+        journey |= {"reach": reach, "lat": visit["lat"], "lon": visit["lon"]}
+    if not back:
+        journey["weekend"] += _hours(visit, 12, 36, range(5, 6))
+        if visit["purpose"]:
+            journey[visit["purpose"]] += (visit["until"] - visit["time"]) / _HOUR
+
+
+def _purpose(journey: Row, state: State) -> tuple[str, str]:
+    for about, purpose in reversed(state["verdicts"]):
+        if journey["time"] <= about <= journey["until"]:
+            return purpose, "feedback"
+    if journey["business"] > 0 and journey["business"] >= journey["leisure"]:
+        return "business", "places"
+    # Holidays do not come every few weeks, and seldom leave the weekend out.
+    on_weekdays = [own for own in state["journeys"] if not own["weekend"]]
+    if (
+        not journey["weekend"]
+        and (len(on_weekdays) > 1 or journey.get("habitual"))
+        and "work" in _roles(state["spots"])
+    ):
+        return "business", "habits"
+    return "leisure", "places" if journey["leisure"] else "default"

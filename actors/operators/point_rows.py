@@ -1,0 +1,22 @@
+"""The columns that every row of `points` has, for its own kernels and for those that read it."""
+
+from enum import IntEnum
+
+from actors.events import ORDER, READINGS
+from routing.schema import Column, Kind, columns
+
+
+class Note(IntEnum):
+    """Why a step has not added its length to the odometer, or has added it in doubt."""
+
+    DRIFT = 0
+    UNCONFIRMED = 1
+    GAP = 2
+    RELOCATED = 3
+    INACCURATE = 4
+    JUMP = 5
+
+
+_NOTE = Column("step_note", Kind.LABEL, optional=True, labels=tuple(note.name.lower() for note in Note))
+COLUMNS = (*ORDER, *READINGS, *columns(Kind.METRES, "step_m", "total_m", "jam_m"), _NOTE)
+TIME, SEQ, LAT, LON, SPEED, ACCURACY, STEP, TOTAL, JAM, NOTE, KEPT = range(len(COLUMNS) + 1)

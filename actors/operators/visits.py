@@ -1,0 +1,90 @@
+"""`visits`: the stops, with what each place is for. One still going on grows by half hours, and so seldom changes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actors.operators.base import Input, Lookup, Operator, Work
+from actors.operators.distance import apart
+from actors.operators.usual_inputs import PLACES
+from routing.kernel import Floats, Ints, ints, kernel
+from routing.runs import Runs
+from routing.schema import Column, Kind, Schema, columns
+from routing.text import NULL
+from routing.times import MINUTE
+from routing.values import to_rows
+
+PURPOSES = "leisure", "business"
+_GROWTH, _RADIUS_M, _LEAST_DEGREE_M = 30 * MINUTE, 200.0, 110_000
+
+
+class _Venues(NamedTuple):
+    """In order of latitude."""
+
+    lat: Floats
+    lon: Floats
+    radius: Floats
+    purpose: Ints
+
+
+@kernel
+def _locate(
+    lat: Floats, lon: Floats, lows: Ints, highs: Ints, lats: Floats, lons: Floats, radii: Floats, kinds: Ints, out: Ints
+) -> None:
+    for stop in range(len(lat)):
+        least = np.inf
+        for venue in range(lows[stop], highs[stop]):
+            metres = apart(lat[stop], lon[stop], lats[venue], lons[venue])
+            if metres <= radii[venue] and metres < least:
+                least, out[stop] = metres, kinds[venue]
+
+
+class Visits(Operator):
+    name, inputs, lookups = "visits", (Input("stops"),), (Lookup(PLACES.name, (), None),)
+    schema = Schema(
+        (
+            *columns(Kind.TIME, "time", "until"),
+            *columns(Kind.NUMBER, "lat", "lon"),
+            Column("total_m", Kind.METRES),
+            Column("purpose", Kind.LABEL, labels=PURPOSES),
+        )
+    )
+
+    def __init__(self) -> None:
+        #: The last table that was read, by a hash of its rows' arrivals.
+        self._read: tuple[int, _Venues] | None = None
+
+    def fold(self, work: Work) -> tuple[Runs, Runs]:
+        stops = work.inputs[0].copy()
+        time, until, lat, lon = map(stops.column, ("time", "until", "lat", "lon"))
+        until = np.where(stops.column("ongoing"), until - (until - time) % _GROWTH, until)
+        lat, lon, purposes = lat.round(4), lon.round(4), ints(len(time), NULL)
+        if len(time) and (table := work.table(PLACES.name)).total:
+            venues = self._venues(table)
+            reach = venues.radius.max(initial=0) / _LEAST_DEGREE_M
+            near = venues.lat.searchsorted(lat - reach), venues.lat.searchsorted(lat + reach, "right")
+            _locate(*(lat, lon, *near, *venues, purposes))
+        return Runs.from_columns(self.schema, stops, until=until, lat=lat, lon=lon, purpose=purposes), work.state
+
+    def _venues(self, table: Runs) -> _Venues:
+        version, read = hash(table.first(0, table.schema.names.index("arrival")).tobytes()), self._read
+        if read is None or read[0] != version:
+            found = sorted(filter(None, (_venue(row) for run in to_rows(table) for row in run)))
+            lat, lon, radius, purpose = np.array(found, np.float64).reshape(-1, 4).T
+            read = self._read = version, _Venues(lat, lon, radius, purpose.astype(np.int64))
+        return read[1]
+
+
+def _venue(row: dict[str, Any]) -> tuple[float, float, float, int] | None:
+    """None for a place that says nothing of a journey's purpose, such as a hotel."""
+    record = {name.lower(): value for name, value in row["record"].items()} if isinstance(row["record"], dict) else {}
+    purpose = str(record.get("purpose") or record.get("kind") or record.get("category")).strip().lower()
+    if purpose not in PURPOSES or row["lat"] is None or row["lon"] is None:
+        return None
+    radius = str(record.get("radius_m")).replace(",", ".", 1)
+    return (
+        row["lat"],
+        row["lon"],
+        float(radius) if radius.replace(".", "", 1).isdecimal() else _RADIUS_M,
+        PURPOSES.index(purpose),
+    )

@@ -1,0 +1,49 @@
+"""A person's word on a row, which overrules an operator's label while that row is open."""
+
+from typing import Any
+
+import orjson
+
+from actors.queries import Query
+from processor.api.replies import RefusalError
+from processor.core import Core
+from processor.decode.spellings import read_moment
+from processor.settings import Settings
+from processor.streams import stored_streams
+from routing.entry import Order
+
+
+async def give_feedback(core: Core, settings: Settings, given: Any) -> dict[str, Any] | None:
+    """Returns the row as it then stands, or None if a lane has yet to take the feedback."""
+    stored = stored_streams(settings)
+    columns = {own.name: own.feedback for own in core.setup.plan.operators if own.feedback and own.name in stored}
+    forms = " or ".join(f'"{column.name}" (of {stream})' for stream, column in columns.items()) or "nothing"
+    named = [name for name, column in columns.items() if isinstance(given, dict) and column.name in given]
+    named = [name for name in named if given.get("stream", name) == name]
+    if len(named) != 1 or not isinstance(given.get("entity"), str | int) or "time" not in given:
+        raise RefusalError(400, f'Send a JSON object with the "entity" and "time" of a row, and {forms}.')
+    (stream,), entity = named, str(given["entity"])
+    column = columns[stream]
+    if (value := given[column.name]) not in column.labels:
+        raise RefusalError(400, f"{column.name} must be one of: {', '.join(map(str, column.labels))}.")
+    try:
+        time = read_moment(str(given["time"]))
+    except ValueError as error:
+        raise RefusalError(400, f"time {error}.") from None
+
+    async def find() -> dict[str, Any]:
+        lines = await core.query(Query(stream, entity, time, time + 1, limit=1))
+        if not lines or (row := orjson.loads(lines))[column.name] is None:
+            raise RefusalError(404, f"That entity has no row of {stream} with a {column.name} at that time.")
+        return dict(row)
+
+    final = RefusalError(409, f"That row is final: the horizon of {stream} has passed it, so it can never change.")
+    if (row := await find())["final"]:
+        raise final
+    until = read_moment(row["until"]) if row.get("until") else time
+    await core.carry_out(Order(entity, stream, time, until, [*column.labels].index(value)))
+    if settings.cluster:
+        return None
+    if (row := await find())[column.name] != value:
+        raise final
+    return row

@@ -1,0 +1,143 @@
+"""The `tcp` source: lines of CSV or JSON, from devices that connect to Tarry or wait for it to connect."""
+
+import asyncio
+import hmac
+import logging
+import re
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from processor.core import Core, Hold
+from processor.decode.decoder import Decoder
+from processor.decode.fields import FieldMap
+from processor.decode.spellings import TimeReader
+from processor.links import OutageError
+from processor.listening import GREETING_SECONDS, listening, most_connections
+from processor.settings import Settings, SourceSettings, is_loopback, split_address
+from processor.sources.files import checked_layout
+from routing.errors import InputError
+from routing.kernel import ints
+from routing.records import Origin, one_document
+from routing.router import Parcel
+from routing.text import heap_of
+
+_log = logging.getLogger("tarry")
+LONGEST_LINE = 1 << 20
+_PARTITION = "tcp"
+#: Lines are left to gather for so long, since each batch is a write to the journal.
+_GATHER_SECONDS = 0.05
+_HTTP = re.compile(rb"[A-Z]+ \S+ HTTP/1")
+
+
+class TcpSource:
+    def __init__(self, settings: Settings, source: SourceSettings, fields: FieldMap, core: Core) -> None:
+        self.name = f"TCP source {source.listen or source.connect}"
+        self._settings, self._source, self._fields, self._core = settings, source, fields, core
+        self._readers: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+        core.hold(Hold("devices may have a backlog from before the restart", settings.clock.grace, _PARTITION))
+
+    async def connect(self, sound: Callable[[], None]) -> None:
+        """An attempt, as `Links` takes them."""
+        assert self._source.connect
+        try:
+            opening = asyncio.open_connection(*split_address(self._source.connect), limit=LONGEST_LINE)
+            reader, writer = await asyncio.wait_for(opening, GREETING_SECONDS)
+            sound()
+            await self._read(reader, writer, b"")
+        except (OSError, InputError) as error:
+            raise OutageError(getattr(error, "strerror", None) or str(error) or "it does not answer") from None
+        raise OutageError("the device has closed the connection")
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """Beyond loopback, a connection's first line is the token."""
+        assert self._source.listen
+        limit, token = most_connections(self._settings), self._settings.token
+        guarded = token and not is_loopback(split_address(self._source.listen)[0])
+
+        async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            try:
+                await self._read(reader, writer, token.get_secret_value().encode() if token and guarded else b"")
+            except InputError as error:
+                _log.warning("The %s has closed a connection: %s", self.name, error)
+            except OSError:
+                pass
+
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            if len(self._readers) >= limit:
+                writer.write(b"Too many connections are open.\n")
+                return writer.close()
+            self._readers[task := asyncio.create_task(serve(reader, writer))] = writer
+            return task.add_done_callback(self._readers.pop)
+
+        def protocol() -> asyncio.BaseProtocol:
+            return asyncio.StreamReaderProtocol(asyncio.StreamReader(LONGEST_LINE), accept)
+
+        try:
+            async with listening(self._settings, self._source.listen, protocol) as address:
+                _log.info("Listening for devices on %s.", address)
+                yield
+        finally:
+            for writer in self._readers.values():
+                writer.close()
+            if self._readers:  # Each takes what it has been sent, and then finds the end.
+                await asyncio.wait(self._readers, timeout=GREETING_SECONDS / 10)
+
+    async def _read(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, token: bytes) -> None:
+        peer = writer.get_extra_info("peername")[0]
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        try:
+            if token and not hmac.compare_digest(
+                (await asyncio.wait_for(_line(reader), GREETING_SECONDS)).strip(), token
+            ):
+                raise InputError(f"{peer} did not send the token as its first line.")
+            if first := await _line(reader):
+                await self._follow(reader, first, peer)
+        except InputError as error:
+            writer.write(f"{error}\n".encode(errors="replace"))
+            raise
+        finally:
+            writer.close()
+
+    async def _follow(self, reader: asyncio.StreamReader, first: bytes, peer: str) -> None:
+        if _HTTP.match(first):  # A web page could otherwise post records here.
+            raise InputError("This port takes lines of CSV or JSON, and not HTTP.")
+        header = f"{self._source.header}\n".encode() if self._source.header else first
+        layout = checked_layout(peer, header, self._fields, ("time",))
+        data = first if not layout.separator or first.strip() != header.strip() else b""
+        scanner, line = layout.scanner(self._fields, False), 1 if data else 2
+        decoder = Decoder(self._fields, TimeReader(self._fields.settings.time_format), self._source.entity or peer)
+
+        async def submit(lines: bytes) -> None:
+            origin, now = (
+                Origin(f"tcp:{peer}", one_document(line), layout.header, layout.separator),
+                self._core.setup.now(),
+            )
+            if lines.strip():
+                scanned = await asyncio.to_thread(scanner.scan, heap_of(lines), ints(1, len(lines)), True)
+                batch = await asyncio.to_thread(decoder.decode, scanned, origin, now, ints(1, now))
+                await self._core.submit(Parcel(_PARTITION, batch))
+
+        more = b"\n"
+        while more:
+            end = data.rfind(b"\n") + 1
+            if len(data) - end > LONGEST_LINE:
+                raise InputError(f"{peer} has sent a line of over {LONGEST_LINE >> 20} MB.")
+            await submit(data[:end])
+            await asyncio.sleep(_GATHER_SECONDS)
+            data, line, more = data[end:], line + data.count(b"\n"), b""
+            with suppress(OSError):
+                more = await reader.read(LONGEST_LINE)
+            data += more
+        await submit(data)
+
+
+async def _line(reader: asyncio.StreamReader) -> bytes:
+    """The next that is not blank, or nothing at the end."""
+    try:
+        while (line := await reader.readline()) and not line.strip():
+            pass
+    except ValueError:
+        raise InputError(f"A line is over {LONGEST_LINE >> 20} MB.") from None
+    return line
