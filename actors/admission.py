@@ -247,9 +247,10 @@ class Admission:
         self._entities.dirty[due] = 1
         return due
 
-    def at_rest(self) -> Flags:
-        """For every entity, whether no declaration of it is waiting."""
-        return np.asarray(self._waiting[: self._entities.count][:, 1] == NEVER)
+    def at_rest(self, before: int) -> Flags:
+        """For every entity, whether it has declared no horizon from a time on, and none that is waiting."""
+        declared, waiting = self.declared[: self._entities.count], self._waiting[: self._entities.count]
+        return np.asarray((waiting[:, 1] == NEVER) & ((declared < before) | (declared == NULL)))
 
     def offsets(self, entities: Ints) -> Ints:
         return self._devices[entities][:, OFFSET]

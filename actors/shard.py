@@ -168,7 +168,7 @@ class Shard:
             return
         entities, declared = self._entities, self.admission.declared
         blanks = entities.names[: entities.count] == NULL
-        idle = np.flatnonzero(self.pipeline.at_rest(before) & self.admission.at_rest() & ~blanks)
+        idle = np.flatnonzero(self.pipeline.at_rest(before) & self.admission.at_rest(before) & ~blanks)
         if len(idle) <= entities.count // _RETIRING_SHARE:
             return
         if not len(idle := idle[self.tables.dormant.fits(idle)]):

@@ -20,7 +20,7 @@ def daemon(**settings: object) -> Iterator[DaemonProcess]:
     with TemporaryDirectory() as folder:
         process = DaemonProcess(Path(folder))
         try:
-            yield process.start(sinks=[{"type": "file", "path": "updates"}], **settings)
+            yield process.start(**{"sinks": [{"type": "file", "path": "updates"}]} | settings)
         finally:
             process.kill()
 

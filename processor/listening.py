@@ -45,7 +45,11 @@ async def listening(
     tls = tls_context(settings)
     try:
         server = await asyncio.get_running_loop().create_server(
-            protocol, *split_address(address), backlog=_BACKLOG, ssl=tls, ssl_handshake_timeout=tls and GREETING_SECONDS
+            protocol,
+            *split_address(address),
+            backlog=_BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=GREETING_SECONDS if tls else None,
         )
     except OSError as error:
         raise SettingsError(f"listen: {address} cannot be used: {error.strerror}.") from None

@@ -1,7 +1,9 @@
 """Kernels check no bounds in production. Under test they all do, in this process and in those it starts."""
 
 import os
+import subprocess
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -73,3 +75,33 @@ def receiver():
     with Receiver() as server:
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def prometheus(tmp_path):
+    """Gives the port that it scrapes, and a function that queries it."""
+    from tests.support.processes import free_port, need, request
+
+    need("prometheus")
+    own, scraped = free_port(), free_port()
+    config = tmp_path / "prometheus.yml"
+    config.write_text(
+        "global: {scrape_interval: 200ms}\n"
+        f"scrape_configs: [{{job_name: tarry, static_configs: [{{targets: ['127.0.0.1:{scraped}']}}]}}]\n"
+    )
+    options = (
+        f"--config.file={config}",
+        f"--storage.tsdb.path={tmp_path / 'tsdb'}",
+        f"--web.listen-address=127.0.0.1:{own}",
+    )
+
+    def query(expression):
+        try:
+            answer = request(own, "GET", f"/api/v1/query?query={quote(expression)}")
+        except ConnectionError:
+            return []
+        return [float(series["value"][1]) for series in answer.body["data"]["result"]] if answer.status == 200 else []
+
+    with subprocess.Popen(["prometheus", *options], stderr=subprocess.DEVNULL) as process:
+        yield scraped, query
+        process.kill()

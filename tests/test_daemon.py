@@ -43,7 +43,7 @@ def test_stdout_sinks_name_their_stream(daemon):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_checkpoints_and_makes_nothing_final(daemon, number):
-    daemon.start().post([fix(0), fix(20, 51.21)])
+    daemon.start(points__odometer="plain").post([fix(0), fix(20, 51.21)])
     daemon.stop(number)
     assert daemon.final("points") == []
     daemon.start().post(fix(10, 51.22))
@@ -98,7 +98,7 @@ def test_a_sink_added_later_begins_with_the_open_rows(daemon):
 
 
 def test_shards_are_changed_while_running(daemon):
-    daemon.start().post([fix(0, entity=f"e{n}") for n in range(50)])
+    daemon.start(points__odometer="plain").post([fix(0, entity=f"e{n}") for n in range(50)])
     assert daemon.request("PUT", "/v1/shards", {"shards": 0}).status == 400
     assert daemon.request("PUT", "/v1/shards", {"shards": 5}).status == 200
     assert (

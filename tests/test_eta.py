@@ -47,7 +47,7 @@ def test_the_example_with_the_maintenance_last(daemon):
     for name in ("routes", "maintenance"):
         assert daemon.post(table(name), f"/v1/inputs/{name}").body["duplicates"] == 3
     assert all(row["op"] == "horizon" for row in daemon.updates("eta")[written:])
-    assert "maintenance, routes" in daemon.post([], "/v1/inputs/roads").body["error"]
+    assert "maintenance, places, routes" in daemon.post([], "/v1/inputs/roads").body["error"]
 
 
 def test_a_followed_file_feeds_a_side_input(daemon):

@@ -22,7 +22,7 @@ _MAX_SPEED, _AIRLINER, _ROAD, _BRISK = 500.0, 300.0, 70.0, 15.0
 #: Below this speed an entity is parked.
 _CRAWL = 0.5
 #: In metres: the accuracy that is of little use, the longest step that can be jitter, and the least bands.
-_INACCURATE, _JITTER, _PARKED_BAND, _MOVING_BAND = 100.0, 60.0, 30.0, 8.0
+_INACCURATE, _JITTER, _PARKED_BAND, _MOVING_BAND = 100.0, 60.0, 30.0, 15.0
 _SILENCE, _STILL_MOVING, _SETTLING = 10 * MINUTE, MINUTE, 30 * SECOND
 _SMOOTHING_SECONDS = 4.0
 
@@ -137,7 +137,11 @@ def _believe(
 
     since = time - words[_ANCHOR_AT]
     moving = own[_PACE] >= _CRAWL and since - seconds * SECOND < _STILL_MOVING
-    band = max(_MOVING_BAND, 5 * own[_NOISE], accuracy) if moving else max(_PARKED_BAND, 8 * own[_NOISE], 2 * accuracy)
+    band = (
+        max(_MOVING_BAND, min(2 * own[_PACE], _PARKED_BAND), 6 * own[_NOISE], 2 * accuracy)
+        if moving
+        else max(_PARKED_BAND, 8 * own[_NOISE], 2 * accuracy)
+    )
     reach = length if at_anchor and whole else _from(own, _ANCHOR, own[_SMOOTH], own[_SMOOTH + 1])
     if reach <= band:
         own[_PACE] = min(own[_PACE], band * SECOND / max(since, 1))

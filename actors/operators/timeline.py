@@ -14,7 +14,7 @@ import numpy as np
 from actors.operators import modes, motion
 from actors.operators.base import HOLD, Input, Operator, Work
 from actors.operators.distance import apart
-from actors.operators.point_rows import ACCURACY, LAT, LON, NOTE, SPEED, TIME, TOTAL, Note
+from actors.operators.point_rows import ACCURACY, LAT, LON, NOTE, SPEED, STEP, TIME, TOTAL, Note
 from routing.kernel import Floats, Ints, Reals, Rows, blank_rows, helper, ints, kernel
 from routing.machine import as_float, as_word
 from routing.runs import Runs
@@ -225,6 +225,11 @@ def _take_fix(words: Ints, own: Floats, point: Ints, rules: Ints, out: Rows, cou
         for word in range(_SENSED, _FORWARD if rules[_WRITES_TRIPS] else 0):
             own[word] = 0.0
     else:
+        # The odometer may only now have counted the way to the fix before.
+        before = words[_LAST if words[_STRAY] == NULL else _STRAY]
+        for mark in (_STAY, _LAST, _STRAY):
+            if words[mark] == before:
+                own[mark + _ODOMETER] = max(own[mark + _ODOMETER], as_float(point[TOTAL]) - as_float(point[STEP]))
         inside = _between(own, _STAY, lat, lon) <= rules[_RADIUS]
         if words[_STRAY] != NULL and not (inside and time - words[_STRAY] < rules[_DWELL]):
             count = _leave(words, own, rules, out, count)

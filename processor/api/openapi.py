@@ -72,7 +72,7 @@ def description() -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for name, (summary, query, body, answer) in _OPERATIONS.items():
         method, path = name.split()
-        parameters = [{"name": own, "in": "query", "schema": _TEXT} for own in query.split()]
+        parameters: list[Any] = [{"name": own, "in": "query", "schema": _TEXT} for own in query.split()]
         named = [part[1:-1] for part in path.split("/") if part.startswith("{")]
         parameters += [{"name": own, "in": "path", "required": True, "schema": _TEXT} for own in named]
         refusal = {"description": "Refused. After 429 or 503, try again.", **_content(_ref("Error"))}

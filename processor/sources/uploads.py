@@ -107,9 +107,12 @@ class Uploads:
         self.waiting_bytes -= sum(len(upload.body) for upload in uploads)
         backlog = Backlog.ORDERED if self._pile else Backlog.NONE
         verdicts = self._last = await self._core.submit(Parcel(self._partition, batch, backlog, side=self._side))
-        verdicts.add_done_callback(
-            lambda own: own.cancelled() or _answer(self._unanswered.popleft(), batch, own.result())
-        )
+
+        def answer(done: asyncio.Future[Bytes]) -> None:
+            if not done.cancelled():
+                _answer(self._unanswered.popleft(), batch, done.result())
+
+        verdicts.add_done_callback(answer)
 
     def _decode(self, uploads: list[Upload]) -> Batch:
         bodies, now = [upload.body for upload in uploads], self._core.setup.now()

@@ -77,7 +77,7 @@ class DaemonProcess:
     def await_ready(self):
         def ready():
             assert self.process.poll() is None, self.log
-            return re.search(r"Ready on http://\S+:(\d+)", self.log)
+            return re.search(r"Ready on https?://[\d.]+:(\d+)", self.log)
 
         self.port = int(eventually(ready, 180)[1])
         return self

@@ -24,19 +24,21 @@ from processor import plan, publisher
 from processor.configure import check_settings
 from processor.decode.fields import FieldMaps
 from processor.engine import running
+from processor.replay import Replay
 from processor.sinks import files
 from routing.clock import Backlog
 from routing.records import Verdict
 from routing.router import Parcel
-from routing.times import DAY, MINUTE, SECOND
+from routing.times import DAY, MINUTE, NEVER, SECOND
 from tests.support import reference, traffic
 from tests.support.faulty_disk import CrashError, FaultyDisk
 from tests.support.join_oracle import HOWS, SideOracle, joined, sql_join
 from tests.support.oracle import Oracle
-from tests.support.rows import START, Table, by_key, micros, read_rows
+from tests.support.rows import START, Table, by_key, jsonl, micros, read_rows
 from tests.support.story import batch_of
 
 STREAMS = ("events", "points", "hangouts")
+TIMELINE = ("days", "stops", "motion", "trips", "scores", "moments")
 BOX = MINUTE
 
 
@@ -53,7 +55,7 @@ class Simulation:
         monkeypatch.setattr(files.RolledFiles, "part_bytes", chance.choice([5000, 1 << 28]))
         self.rule = {"min_events": chance.randint(1, 4), "dwell_ms": chance.choice([0, 10_000, 45_000, 60_000])}
         self.rule["span_percent"] = chance.choice([None, None, 0, 30, 50, 100])
-        self.streams = (*STREAMS, *chance.choice([(), ("tagged", "paired")]))
+        self.streams = (*STREAMS, *chance.choice([(), ("tagged", "paired"), TIMELINE]))
         self.how, self.bounds = chance.choice(HOWS), sorted(chance.choices([-40, -10, 0, 0, 5, 30], k=2))
         self.settings = check_settings(self._settings())
         self.rules = plan.time_rules(self.settings)
@@ -70,6 +72,7 @@ class Simulation:
         join = {"how": self.how, "lower": f"{self.bounds[0]}s", "upper": f"{self.bounds[1]}s"}
         return {
             "streams": self.streams,
+            "timeline": {"stop_dwell": "20s", "max_silence": "100s", "max_open": "200s", "min_trip_m": 1},
             "joins": {
                 "tagged": join | {"right": "notes", "on": ["tag"]},
                 "paired": join | {"left": {"tag": "t"}, "right": {"ax": 1}},
@@ -80,7 +83,11 @@ class Simulation:
             "memory": chance.choice(["1KB", "8KB", "1GB"]),
             "clock": {"tolerance": chance.choice(["0s", "30s"]), "max_future": chance.choice(["1m", "1d"])},
             "fields": {"keep": ["tag"]},
-            "points": {"distance": "haversine", "odometer": "plain", "lag": chance.choice([{}, {"lat": 2, "tag": 1}])},
+            "points": {
+                "distance": "haversine",
+                "odometer": "clean" if "trips" in self.streams else "plain",
+                "lag": chance.choice([{}, {"lat": 2, "tag": 1}]),
+            },
             "hangouts": hangouts
             | {"span": rule["span_percent"] is not None, "span_percent": rule["span_percent"] or 0},
         }
@@ -114,6 +121,8 @@ class Simulation:
                 await asyncio.gather(*upkeep)
                 await self._check(engine)
                 self.disk.fuse = None
+                if "trips" in self.streams:
+                    await self._check_timeline(self._oracle())
                 await engine.finish()
                 self._check_outputs(self._oracle(), finished=True)
 
@@ -192,9 +201,12 @@ class Simulation:
         counted = {verdict.name.lower(): tally.records(verdict) for verdict in Verdict if verdict > Verdict.WRAPPER}
         assert +Counter(counted) == Counter(oracle.verdicts)
         for stream, mark in engine.publisher.horizons().items():
+            if stream in (*TIMELINE, "visits"):
+                assert mark.time <= max(oracle.global_horizon(), -(2**61))
+                continue
             # A device that has declared a horizon and then been dormant leaves the global one further behind.
             expected, exact = max(self._horizon(oracle, stream, None), -(2**61)), self.rules.idle > DAY
-            assert mark.time == expected if exact else mark.time <= expected
+            assert mark.time == expected if exact else mark.time <= expected, (stream, mark, expected)
         self._note_horizons(engine)
         self._check_outputs(oracle, finished=False)
 
@@ -204,7 +216,10 @@ class Simulation:
             table, final = (read_rows(self.folder / emit / name) for emit in ("updates", "final"))
             rows = by_key(name, [orjson.loads(line) for line in (await engine.query(Query(name))).splitlines()])
             table, final = Table(name, table).rows, by_key(name, final)
-            assert all(row.items() >= (table[key] | {"final": key in final}).items() for key, row in rows.items())
+            assert all(
+                row.items() >= (table.get(key, {"absent": 1}) | {"final": key in final}).items()
+                for key, row in rows.items()
+            )
             assert rows.keys() >= {key for key in table if key[0] and key not in final}
 
     def _horizon(self, oracle, stream, entity):
@@ -228,6 +243,10 @@ class Simulation:
         if "tagged" in tables:
             self._check_joins(oracle, tables)
         for name in self.streams:
+            if name in TIMELINE and not finished:  # Their horizons depend on their rows.
+                final = by_key(name, read_rows(self.folder / "final" / name))
+                assert final == {key: row for key, row in tables[name].rows.items() if tables[name].is_final(row)}
+                continue
             horizons = {e: math.inf if finished else self._horizon(oracle, name, e) for e in (None, *oracle.devices)}
             horizons[None] = math.inf if finished else self.published[name]
             due = {key: row for key, row in tables[name].rows.items() if micros(row["time"]) < horizons[row["entity"]]}
@@ -235,6 +254,26 @@ class Simulation:
             assert all(key in due for key, row in tables[name].rows.items() if tables[name].is_final(row))
         rejected = [(row["id"], row["reason"]) for row in read_rows(self.folder / "updates" / "rejected")]
         assert rejected == [item for item in enumerate(oracle.verdicts) if item[1] not in ("accepted", "duplicate")]
+
+    async def _check_timeline(self, oracle):
+        """Against the same folds, run once over the accepted events in order."""
+        events = sorted((e for d in oracle.devices.values() for e in d.events), key=lambda e: e["identity"][0])
+        unstamped = [
+            {k: v for k, v in e.items() if k not in ("identity", "clock", "sent", "received", "horizon")}
+            for e in events
+        ]
+        (source := self.folder / "batch.jsonl").write_bytes(jsonl(unstamped))
+        batch = {
+            "state": None,
+            "lateness": NEVER,
+            "clock": self.settings.clock.model_copy(update={"max_future": NEVER}),
+        }
+        await Replay(self.settings.model_copy(update=batch), [str(source)], [], self.folder / "batch", "jsonl").run(
+            asyncio.Event(), lambda _: None
+        )
+        for name in ("points", *TIMELINE):
+            current = Table(name, read_rows(self.folder / "updates" / name)).rows
+            assert current == by_key(name, read_rows(self.folder / "batch" / f"{name}.jsonl")), name
 
     def _check_joins(self, oracle, tables):
         def label(event):
@@ -264,7 +303,8 @@ class Simulation:
         assert len(points) == len(track)
         for at, (row, want) in enumerate(zip(points, reference.points(track, "haversine"), strict=True)):
             assert (micros(row["time"]), row["lat"], row["tag"]) == (want["time"] * 1000, want["lat"], want.get("tag"))
-            assert all(abs(row[name] - want[name]) < 2e-3 for name in ("step_m", "total_m", "jam_m")), (row, want)
+            sums = ("total_m", "jam_m") if self.settings.points.odometer == "plain" else ()
+            assert all(abs(row[name] - want[name]) < 2e-3 for name in ("step_m", *sums)), (row, want)
             for field, depth in self.settings.points.lag.items():
                 assert row[f"{field}_lag{depth}"] == (track[at - depth].get(field) if at >= depth else None)
         assert rows["latest"] == points[-1:]

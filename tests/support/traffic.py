@@ -14,6 +14,10 @@ def side_rows(chance, now):
     return rows + [{"horizon": now - chance.choice([0, MINUTE])}] * (chance.random() < 0.1)
 
 
+def _sample(chance):
+    return {"ax": chance.choice([0, 1, 8]), "ay": 0, "az": 9.8}
+
+
 class Device:
     def __init__(self, name, chance):
         self.name, self._chance = name, chance
@@ -32,7 +36,7 @@ class Device:
             self._lat, self._lon = (round(x + chance.uniform(-step, step), 6) for x in (self._lat, self._lon))
             grain = chance.choice([1000, 5 * SECOND])
             event = {"entity": self.name, "time": chance.randint(start, stop) // grain * grain + self._skew}
-            event |= {"lat": self._lat, "lon": self._lon} if chance.random() < 0.9 else {"ax": chance.randrange(3)}
+            event |= {"lat": self._lat, "lon": self._lon} if chance.random() < 0.9 else _sample(chance)
             if "lat" in event and chance.random() < 0.5:
                 event |= {"speed": chance.choice([0.0, 2.5, 14.0]), "tag": chance.choice(TAGS)}
             if chance.random() < 0.1:
