@@ -4,40 +4,67 @@ import numpy as np
 
 from actors.entities import Entities
 from routing.kernel import Ints, Rows, blank_rows, helper, kernel
-from routing.machine import PADDING
+from routing.machine import PADDING, prefetch
 from routing.runs import Runs, Selection, ahead, copy_runs, find_time, move_rows, prefetch_row
 from routing.schema import Schema
 from routing.text import NO_TEXT, adopt_text, new_heap
 from routing.times import BEGINNING
 
-#: A block spans [BASE, LIMIT) of the rows, and its run [START, STOP). No row of it is after the time LAST.
-_BASE, _START, _STOP, _LIMIT, _LAST = range(5)
-_LEAST_ROWS = 1 << 10
+#: A block spans [BASE, LIMIT) of the rows, and its run [START, STOP). Its rows' times are from FIRST to LAST.
+_BASE, _START, _STOP, _LIMIT, _FIRST, _LAST = range(6)
+_LEAST_ROWS, _STEPS = 1 << 10, 12
 
 
 @helper
-def _prefetch_ends(rows: Rows, block: Ints) -> None:
-    prefetch_row(rows, block[_START])
-    prefetch_row(rows, block[_STOP] - 1)
+def _guess(block: Ints, time: int) -> int:
+    """Where a time would be if the rows were evenly spread, as they nearly are. It touches none of them."""
+    share = (min(max(time, block[_FIRST]), block[_LAST]) - block[_FIRST]) / (block[_LAST] - block[_FIRST] + 1)
+    return int(block[_START]) + int(share * (block[_STOP] - block[_START]))
+
+
+@helper
+def _prefetch_near(rows: Rows, block: Ints, time: int) -> None:
+    if block[_FIRST] < time <= block[_LAST]:
+        for step in (-1, 0, 1):
+            prefetch(rows, (_guess(block, time) + step) * 8 * rows.shape[1])
+
+
+@helper
+def _find(rows: Rows, block: Ints, time: int) -> int:
+    if time > block[_LAST] or block[_START] == block[_STOP]:
+        return int(block[_STOP])
+    if time <= block[_FIRST]:
+        return int(block[_START])
+    at = _guess(block, time)
+    for _ in range(_STEPS):
+        if rows[at, 0] < time:
+            at += 1
+        elif rows[at - 1, 0] >= time:
+            at -= 1
+        else:
+            return at
+    return find_time(rows, block[_START], block[_STOP], time)
 
 
 @kernel
 def _window(rows: Rows, blocks: Rows, entities: Ints, low: Ints, high: Ints, starts: Ints, stops: Ints) -> None:
     for i in range(len(entities)):
-        stop = starts[i] = stops[i] = blocks[entities[i], _STOP]
-        if low[i] >= high[i] or low[i] > blocks[entities[i], _LAST]:
-            continue
-        _prefetch_ends(rows, blocks[ahead(entities, i)])
-        starts[i] = find_time(rows, blocks[entities[i], _START], stop, low[i])
-        stops[i] = find_time(rows, starts[i], stop, high[i])
+        block, later = blocks[entities[i]], blocks[ahead(entities, i)]
+        starts[i] = stops[i] = block[_STOP]
+        if low[i] < high[i]:
+            _prefetch_near(rows, later, ahead(low, i))
+            _prefetch_near(rows, later, ahead(high, i))
+            starts[i], stops[i] = _find(rows, block, low[i]), _find(rows, block, high[i])
 
 
 @kernel
 def _drop(rows: Rows, blocks: Rows, entities: Ints, before: Ints) -> None:
     for i in range(len(entities)):
         block = blocks[entities[i]]
-        _prefetch_ends(rows, blocks[ahead(entities, i)])
-        block[_START] = find_time(rows, block[_START], block[_STOP], before[i])
+        _prefetch_near(rows, blocks[ahead(entities, i)], ahead(before, i))
+        block[_START] = _find(rows, block, before[i])
+        if block[_START] < block[_STOP] and before[i] > block[_FIRST]:
+            block[_FIRST] = rows[block[_START], 0]
 
 
 @kernel
@@ -48,8 +75,8 @@ def _replace(
     for i in range(len(entities)):
         block, added = blocks[entities[i]], stops[i] - starts[i]
         prefetch_row(rows, blocks[ahead(entities, i), _STOP])
-        start, stop = block[_START], block[_STOP]
-        kept = (stop if since[i] > block[_LAST] else find_time(rows, start, stop, since[i])) - start
+        start = block[_START]
+        kept = _find(rows, block, since[i]) - start
         size = kept + added
         if start + size > block[_LIMIT]:
             if size + (kept >> 3) > block[_LIMIT] - block[_BASE]:
@@ -63,6 +90,8 @@ def _replace(
         move_rows(rows, start + kept, new, starts[i], added)
         block[_START], block[_STOP] = start, start + size
         block[_LAST] = rows[start + size - 1, 0] if size else BEGINNING
+        if not kept:
+            block[_FIRST] = rows[start, 0] if size else BEGINNING
     return len(entities), top
 
 
@@ -71,7 +100,7 @@ class Arena:
 
     def __init__(self, schema: Schema, entities: Entities) -> None:
         self._schema, self._entities = schema, entities
-        self._blocks = entities.register((0, 0, 0, 0, BEGINNING))
+        self._blocks = entities.register((0, 0, 0, 0, BEGINNING, BEGINNING))
         self._rows, self._top = blank_rows(0, schema.width), 0
         self._text, self._used = NO_TEXT, 0
 
@@ -129,7 +158,7 @@ class Arena:
             self._top + max(self._top // 2, self._entities.count, _LEAST_ROWS) + spare, self._schema.width
         )
         copy_runs(live.rows, live.starts, live.stops, self._rows, bases)
-        self._blocks.values[everyone, :_LAST] = np.column_stack((bases, bases, bases + sizes, limits))
+        self._blocks.values[everyone, :_FIRST] = np.column_stack((bases, bases, bases + sizes, limits))
 
     def _repack_text(self, spare: int) -> None:
         live = self.everything()

@@ -125,6 +125,14 @@ class Log:
         keys, low, high = self.extent()
         return keys[low < high]
 
+    def cool(self, before: Ints) -> None:
+        """Frees, for other rows of their entities, the memory of the written rows before each entity's time."""
+        everyone = slice(self._entities.count)
+        cut = np.minimum(before, self._dirty_from[everyone])
+        entities = np.flatnonzero(self.arena.everything().first(NEVER) < cut)
+        self._hot_from[entities] = cut[entities]
+        self.arena.drop(entities, cut[entities])
+
     def extent(self) -> tuple[Ints, Ints, Ints]:
         """Each entity's key, and the range of times in which the shelf has anything of use."""
         everyone = slice(self._entities.count)

@@ -129,12 +129,13 @@ class Pipeline:
             yield self._latest(Op.RETRACT, entity)
 
     def expire_results(self, clock: int) -> None:
-        """Drops rows that are final and past their retention. No step reads those, so it is not journalled."""
+        """Moves final rows out of memory, and drops those past their retention. No step reads them."""
         everyone = slice(self._entities.count)
         for name, retention in self._plan.retention.items():
             log, unneeded = self.streams[name].log, self.streams[name].kept.time[everyone]
             last = log.end[everyone] - (name in LATEST_OF)
-            before = np.minimum(np.minimum(unneeded, last), behind(clock, retention))
+            log.cool(spent := np.minimum(unneeded, last))
+            before = np.minimum(spent, behind(clock, retention))
             # An entity that changes has to be written again, so rows are left to expire in some number.
             kept = log.kept_from[everyone]
             due = np.flatnonzero((before > kept) & ((before - kept > retention // _EXPIRY_STEPS) | (before == last)))

@@ -129,9 +129,7 @@ def history(count: int) -> None:
             started, rows = time.perf_counter(), process.query(text % entity)["points"]
             waits.append(1000 * (time.perf_counter() - started))
             time.sleep(0.2)
-        print(
-            f"  an entity's day, {len(rows):,} rows, during ingest: median {np.median(waits):.0f} ms, longest {max(waits):.0f} ms"
-        )
+        print(f"  a day of {len(rows):,} rows, in ingest: median {np.median(waits):.0f} ms, most {max(waits):.0f} ms")
 
         late = {"entity": "vehicle-0", "time": START_MS - 1000, "lat": 1.0, "lon": 1.0}
         started = time.perf_counter()
@@ -165,9 +163,8 @@ def soak(minutes: float) -> None:
             assert process.post(orjson.dumps(fixes)).body["accepted"] == len(fixes)
             if second % int(10 * minutes) == 0:
                 size = int(subprocess.run(["du", "-sm", process.folder], capture_output=True).stdout.split()[0])
-                print(
-                    f"  {second / 60:4.1f} min: {resident_megabytes(watched):.0f} MB, {size} MB on disk, {watched.num_fds()} files"
-                )
+                memory = resident_megabytes(watched)
+                print(f"  {second / 60:4.1f} min: {memory:.0f} MB, {size} MB on disk, {watched.num_fds()} files")
 
 
 if __name__ == "__main__":

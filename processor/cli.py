@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("tarry")
 _T = TypeVar("_T")
 _INTERRUPTED = 130
+#: More than a batch of messages or requests has alive, so that the collector seldom looks through those.
+_YOUNG_OBJECTS = 100_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -127,6 +129,7 @@ def _until_signalled(work: Callable[[asyncio.Event], Coroutine[Any, Any, _T]]) -
         return await work(stop)
 
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
     return uvloop.run(run())
 

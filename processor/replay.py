@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
 from pathlib import Path
@@ -16,7 +16,7 @@ from processor.decode.fields import FieldMap, FieldMaps
 from processor.engine import Engine, running
 from processor.plan import make_setup
 from processor.settings import Settings
-from processor.sinks.files import ResultFile
+from processor.sinks.result_file import ResultFile
 from processor.sources.files import STDIN, Reader, expand, open_reader
 from processor.streams import box_columns, chosen_streams
 from processor.tally import Tally
@@ -27,7 +27,7 @@ from routing.records import Batch, empty_batch
 from routing.router import Parcel
 
 #: Entities are held against their horizons after about so many records. Fewer sweeps cost less, and more memory.
-SWEEP_RECORDS = 1 << 17
+SWEEP_RECORDS = 200_000
 
 
 @dataclass
@@ -89,8 +89,12 @@ class Replay:
     async def run(self, stop: asyncio.Event, progress: Callable[[int], None]) -> Outcome:
         """`progress` is told how many bytes have been read. With a state, `stop` leaves a checkpoint to resume."""
         self._prepare()
-        with self._state() as folder:
+        outcome, schemas = self._outcome, self._setup.plan.schemas
+        with self._state() as folder, ExitStack() as finishing:
             async with running(self._setup, folder, [*self.outputs, *self.samples]) as engine:
+                for output in (output for output in self.outputs if output.channel.arrow):
+                    output.convert(schemas[output.name])
+                    finishing.callback(lambda output=output: output.finish(complete=outcome.complete))  # type: ignore[misc]
                 done = asyncio.Event()
                 if self.settings.state:
                     checkpoints = engine.spawn(engine.keep_checkpointing(self.settings.checkpoint_every, done))
@@ -105,10 +109,7 @@ class Replay:
                     await engine.checkpoint()
                 self._outcome.tally = engine.publisher.tally
                 self._outcome.entities = sum(size.entities for size in engine.publisher.sizes)
-        outcome, schemas = self._outcome, self._setup.plan.schemas
         if outcome.complete:
-            for output in self.outputs:
-                output.finish(schemas.get(output.name))
             write_report(self.out, self.settings.dashboard, self.samples, outcome.tally, outcome.entities, schemas)
         return outcome
 

@@ -10,7 +10,7 @@ from actors.changes import Op
 from processor import advice
 from processor.decode.fields import FieldMap
 from processor.replay import Outcome, Replay
-from processor.sinks.files import ResultFile
+from processor.sinks.result_file import ResultFile
 from processor.sources.text import entity_of_file
 from processor.tally import Tally
 from routing.records import REJECTIONS, Verdict

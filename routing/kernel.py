@@ -3,7 +3,7 @@
 A `kernel` is called from Python. It is compiled on import for the one signature that its annotations
 give, cached on disk, and runs without the GIL. A `helper` is called only from kernels. Neither may
 allocate: callers pass the output arrays in, and so no reference is counted inside a loop. Neither
-may use `:=`, which numba can fail to type.
+may use a negative index, or `:=`, which numba can fail to type.
 """
 
 import functools
@@ -11,8 +11,8 @@ import hashlib
 import logging
 import re
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
@@ -20,6 +20,7 @@ import numba
 import numpy as np
 from numba import types
 from numba.core import caching, config, event
+from numba.np import arrayobj
 from numpy.typing import NDArray
 
 Ints = Annotated[NDArray[np.int64], types.int64[:]]
@@ -91,6 +92,19 @@ class _Notice(event.Listener):
     def on_end(self, event: event.Event) -> None: ...
 
 
+@contextmanager
+def _plain_indices() -> Iterator[None]:
+    """numba would test every index, to count a negative one from the end."""
+    theirs, arrayobj.fix_integer_index = (
+        arrayobj.fix_integer_index,
+        lambda own, builder, kind, index, size: own.cast(builder, index, kind, types.intp),
+    )
+    try:
+        yield
+    finally:
+        arrayobj.fix_integer_index = theirs
+
+
 def kernel(function: _Function) -> _Function:
     hints = get_type_hints(function, include_extras=True)
     del hints["return"]
@@ -99,7 +113,7 @@ def kernel(function: _Function) -> _Function:
     theirs = settings["CACHE_LOCATOR_CLASSES"]
     settings["CACHE_LOCATOR_CLASSES"] = ",".join(f"{__name__}.{c.__name__}" for c in (_Chosen, _InTree, _InHome))
     try:
-        with event.install_listener("numba:compile", _Notice()):
+        with event.install_listener("numba:compile", _Notice()), _plain_indices():
             compiled = numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
             with suppress(OSError):  # Saving comes last. With nowhere to save it, it is compiled on every start.
                 compiled.compile(signature)

@@ -92,7 +92,7 @@ def _match(
             elif order > 0 or _compare(old, a, old_text, new, b, new_text, kinds[:-1]):
                 changed[b] = True
             else:
-                new[b, -1] = old[a, -1]
+                new[b, len(kinds) - 1] = old[a, len(kinds) - 1]
             a, b = a + (order <= 0), b + (order >= 0)
 
 

@@ -20,6 +20,7 @@ Selection = Ints | Flags | slice
 ALL = slice(None)
 _AHEAD = 8
 _SCANNED = 24
+_LINE_BYTES, _PREFETCHED_BYTES = 64, 1024
 
 
 @helper
@@ -50,6 +51,14 @@ def prefetch_row(rows: Rows, row: int) -> None:
 
 
 @helper
+def prefetch_next(rows: Rows, starts: Ints, stops: Ints, run: int) -> None:
+    """The first rows of the run after next. The processor sees a long run coming by itself."""
+    run, size = min(run + 2, len(starts) - 1), 8 * rows.shape[1]
+    for at in range(starts[run] * size, min(stops[run] * size, starts[run] * size + _PREFETCHED_BYTES), _LINE_BYTES):
+        prefetch(rows, at)
+
+
+@helper
 def ahead(items: Ints, at: int) -> int:
     """The item far enough after `at` that memory fetched for it now arrives in time."""
     return int(items[min(at + _AHEAD, len(items) - 1)])
@@ -70,7 +79,7 @@ def _find_times(rows: Rows, starts: Ints, stops: Ints, times: Ints, found: Ints)
 @kernel
 def copy_runs(source: Rows, starts: Ints, stops: Ints, target: Rows, places: Ints) -> None:
     for run in range(len(starts)):
-        prefetch_row(source, ahead(starts, run))
+        prefetch_next(source, starts, stops, run)
         move_rows(target, places[run], source, starts[run], stops[run] - starts[run])
 
 

@@ -20,7 +20,7 @@ _MEMORY = (
     Column("fixes", Kind.INTEGER),
     *columns(Kind.NUMBER, "total_m", "jam_m", "total_before", "jam_before"),
 )
-_UNTIL, _FIXES, _TOTAL, _JAM, _TOTAL_BEFORE, _JAM_BEFORE = range(-len(_MEMORY), 0)
+_UNTIL, _FIXES, _TOTAL, _JAM, _TOTAL_BEFORE, _JAM_BEFORE = range(len(_MEMORY))
 _DATE_BYTES, _DENSE_DAYS = len("2024-05-01"), 400
 
 
@@ -29,7 +29,7 @@ def _sum(points: Rows, starts: Ints, stops: Ints, state: Rows, days: Rows, out: 
     """`days` has each day's start and number. Whatever day has a fix is followed by the next."""
     count = edges[0] = 0
     for run in range(len(starts)):
-        own, row = state[run], starts[run]
+        own, row = state[run, state.shape[1] - _JAM_BEFORE - 1 :], starts[run]
         while row < stops[run] or (row == starts[run] and own[_UNTIL] != NULL):
             if own[_UNTIL] == NULL:
                 own[_TOTAL], own[_JAM] = as_word(0.0), as_word(0.0)

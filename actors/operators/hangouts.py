@@ -20,7 +20,7 @@ from actors.operators.density import Density
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, kernel
 from routing.machine import as_float, move, put_word, word
 from routing.ordering import sort
-from routing.runs import Runs
+from routing.runs import Runs, prefetch_next
 from routing.schema import Column, Kind, Schema, columns
 from routing.text import NULL, RAW, length_of, new_heap, reference, start_of
 from routing.times import BEGINNING, FIRST_TIME, LAST_TIME, NEVER
@@ -31,9 +31,9 @@ _MEMORY = (
     *columns(Kind.INTEGER, "fixes", "fixes_before", "times", "times_before"),
     Column("lists", Kind.TEXT),
 )
-# Counted from the end of a row of state. What is `before` is of the stay's part in the box before.
+# What is `before` is of the stay's part in the box before.
 _ROW, _COLUMN, _BOX, _BOX_END, _SINCE, _SINCE_BEFORE, _FIXES, _FIXES_BEFORE, _TIMES, _TIMES_BEFORE, _LISTS = range(
-    -len(_MEMORY), 0
+    len(_MEMORY)
 )
 _REPORT_WORDS = 4  # The box's start, the cell's row and column, and the time of detection.
 _REPORT_SIZE = 8 * _REPORT_WORDS
@@ -106,7 +106,8 @@ def _detect(
 ) -> None:
     at = count = edges[0] = 0
     for run in range(len(starts)):
-        stay, first = state[run], count
+        prefetch_next(events, starts, stops, run)
+        stay, first = state[run, state.shape[1] - _LISTS - 1 :], count
         if stay[_BOX] == NULL:
             stay[_BOX_END], stay[_TIMES] = BEGINNING, 0
         if stay[_LISTS] != NULL:

@@ -22,7 +22,7 @@ _MAX_SPEED, _AIRLINER, _ROAD, _BRISK = 500.0, 300.0, 70.0, 15.0
 #: Below this speed an entity is parked.
 _CRAWL = 0.5
 #: In metres: the accuracy that is of little use, the longest step that can be jitter, and the least bands.
-_INACCURATE, _JITTER, _PARKED_BAND, _MOVING_BAND = 100.0, 60.0, 30.0, 15.0
+_INACCURATE, _JITTER, _PARKED_BAND, _MOVING_BAND = 100.0, 60.0, 30.0, 13.0
 _SILENCE, _STILL_MOVING, _SETTLING = 10 * MINUTE, MINUTE, 30 * SECOND
 _SMOOTHING_SECONDS = 4.0
 

@@ -16,7 +16,7 @@ from actors.operators.distance import NEAR_M, arc, far_geodesics, parallel
 from actors.operators.point_rows import ACCURACY, COLUMNS, KEPT, LAT, LON, SPEED, STEP
 from routing.kernel import Floats, Ints, Rows, blank_rows, kernel
 from routing.machine import as_float, as_word
-from routing.runs import Runs
+from routing.runs import Runs, prefetch_next
 from routing.schema import Column, Kind, Schema, columns
 from routing.text import adopt_text, new_heap, text_size
 
@@ -37,6 +37,7 @@ def _steps(
     """Copies the fixes and measures their steps. Lists in `far` the rows left to measure, and where each is from."""
     count = far_count = edges[0] = 0
     for run in range(len(starts)):
+        prefetch_next(events, starts, stops, run)
         lat, lon = last_lat[run], last_lon[run]
         here = parallel(lat, geodesic)
         for row in range(starts[run], stops[run]):

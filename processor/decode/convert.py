@@ -35,6 +35,8 @@ MAX_ID_BYTES = 256
 FIELD, RANK, KEPT_AS, FACTOR, NAME_HASH = range(5)
 NO_FIELD = HASH
 
+_FIELD_BITS = 16
+_FIELD_MASK = (1 << _FIELD_BITS) - 1
 _GPS_ERA = 1024 * WEEK
 _ROLLED_OVER = 1000 * WEEK
 LATEST = LAST_TIME - 366 * DAY  # So that the end of its box can be written.
@@ -118,6 +120,28 @@ def _read(text: Bytes, form: int, value: int, field: int, utf8: bool, spare: Byt
     return to_integer(mantissa, exponent) if field == SEQ else to_float(mantissa, exponent, spare), False
 
 
+@helper
+def _choose(cells: Rows, scanned: Rows, row: int, columns: Rows, chosen: Ints) -> int:
+    """Lists each field that the record has, with its cell's place from the record's first. Returns how many."""
+    upload, count = scanned[row, UPLOAD], 0
+    for field in range(len(chosen)):
+        chosen[field] = -1
+    for own in range(upload < 0, 2):
+        source = row if own else upload
+        for cell in range(scanned[source, FIRST_CELL], scanned[source, END_CELL]):
+            column = cells[cell, 0] >> FORM_BITS
+            field, rival = columns[column, FIELD], chosen[columns[column, FIELD]]
+            better = rival < 0 or columns[column, RANK] <= columns[cells[rival, 0] >> FORM_BITS, RANK]
+            defers = upload >= 0 and rival >= 0 and cells[cell, 0] & FORM_MASK == Form.EMPTY.value
+            if better and not defers and (own or field <= RECEIVED):
+                chosen[field] = cell
+            chosen[columns[column, KEPT_AS]] = cell
+    for field in range(len(chosen)):
+        if chosen[field] >= 0 and field != NO_FIELD:
+            chosen[count], count = chosen[field] - scanned[row, FIRST_CELL] << _FIELD_BITS | field, count + 1
+    return count
+
+
 @kernel
 def read_cells(
     text: Bytes,
@@ -138,26 +162,24 @@ def read_cells(
     `read_as` has, for each field, the one whose kind of value it has.
     If `time` is `formatted` by a setting, its text is left. `zoneless` gets a bit for each time with no zone.
     """
-    count = 0
+    count, choices, last_first, last_size = 0, 0, 0, -1
     for row in range(len(scanned)):
-        for field in range(len(chosen)):
-            chosen[field], records[row, field] = -1, NULL
-        zoneless[row], upload = 0, scanned[row, UPLOAD]
-        for own in range(upload < 0, 2):
-            source = row if own else upload
-            for cell in range(scanned[source, FIRST_CELL], scanned[source, END_CELL]):
-                column = cells[cell, 0] >> FORM_BITS
-                field, rival = columns[column, FIELD], chosen[columns[column, FIELD]]
-                better = rival < 0 or columns[column, RANK] <= columns[cells[rival, 0] >> FORM_BITS, RANK]
-                defers = upload >= 0 and rival >= 0 and cells[cell, 0] & FORM_MASK == Form.EMPTY.value
-                if better and not defers and (own or field <= RECEIVED):
-                    chosen[field] = cell
-                chosen[columns[column, KEPT_AS]] = cell
-        chosen[NO_FIELD] = -1
-        for field in range(len(chosen)):
-            cell = chosen[field]
-            if cell < 0:
-                continue
+        upload, first, size = (
+            scanned[row, UPLOAD],
+            scanned[row, FIRST_CELL],
+            scanned[row, END_CELL] - scanned[row, FIRST_CELL],
+        )
+        # Most records have the columns of the one before, and so the same choice among them.
+        alike = upload < 0 and size == last_size
+        for cell in range(size * alike):
+            alike &= cells[first + cell, 0] == cells[last_first + cell, 0]
+        if not alike:
+            choices = _choose(cells, scanned, row, columns, chosen)
+        last_first, last_size, zoneless[row] = first, size if upload < 0 else -1, 0
+        for field in range(records.shape[1]):
+            records[row, field] = NULL
+        for choice in range(choices):
+            field, cell = chosen[choice] & _FIELD_MASK, first + (chosen[choice] >> _FIELD_BITS)
             form = cells[cell, 0] & FORM_MASK
             value, local = _read(text, form, cells[cell, 1], read_as[field], utf8, spare)
             if value == UNREAD or (formatted and field == TIME and value != NULL and form < Form.MOMENT.value):

@@ -72,6 +72,13 @@ def decimal(text: Bytes, at: int, end: int, comma: bool) -> tuple[int, int]:
     """A number as mantissa * 10**exponent, to 18 digits or so. With `comma`, that may stand for the point."""
     negative = byte(text, at) == _MINUS
     start = at + (negative | (byte(text, at) == _PLUS))
+    # Nearly every number is two short runs of digits, with a point between them or nothing.
+    head, size = _leading_digits(text, start, max(end - start, 0))
+    pointed = byte(text, start + size) == _POINT and start + size < end
+    tail, tail_size = _leading_digits(text, start + size + pointed, max(end - start - size - pointed, 0))
+    if size and start + size + pointed + tail_size == end:
+        mantissa = head * _POWERS[tail_size] + tail
+        return -mantissa if negative else mantissa, -tail_size * pointed
     at, mantissa, exponent = _add_digits(text, min(start, end), end, 0)
     count = max(at - start, 0)
     if at < end and (byte(text, at) == _POINT or (comma and byte(text, at) == _COMMA)):

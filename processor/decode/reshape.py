@@ -7,12 +7,20 @@ import numpy as np
 from processor.decode.cells import END_CELL, FIRST_CELL, FORM_BITS, FORM_MASK, SHAPE, Form, Scanned, Shape
 from processor.decode.fields import FieldMap
 from processor.decode.json_scan import scan_inside
-from routing.kernel import Ints, Rows
+from routing.kernel import Ints, Rows, kernel
 from routing.records import UPLOAD
 from routing.text import HeapWriter, lengths, read_text, starts_of
 
 MAX_DEPTH = 4
 _OPEN_OBJECT, _COLON = b"{:"
+
+
+@kernel
+def _has_objects(cells: Rows) -> bool:
+    found = False
+    for cell in range(len(cells)):
+        found |= cells[cell, 0] & FORM_MASK == Form.NESTED.value
+    return found
 
 
 def reshape(scanned: Scanned, fields: FieldMap) -> Scanned:
@@ -29,7 +37,7 @@ def flatten(scanned: Scanned, fields: FieldMap) -> Scanned:
     for _ in range(MAX_DEPTH):
         wanted = [at for at in range(done, len(scanned.names)) if fields.may_hold_fields(scanned.names[at])]
         done = len(scanned.names)
-        for column in wanted:
+        for column in wanted if wanted and _has_objects(scanned.cells) else ():
             places = np.flatnonzero(scanned.cells[:, 0] == column << FORM_BITS | Form.NESTED)
             if len(places := places[scanned.text[starts_of(scanned.cells[places, 1])] == _OPEN_OBJECT]):
                 names, cells, owners = scan_inside(scanned.text, scanned.cells[places, 1])

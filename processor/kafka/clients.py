@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.errors import KafkaConnectionError, KafkaError, ProducerClosed, for_code
 from aiokafka.helpers import create_ssl_context
 
@@ -20,6 +21,21 @@ from routing.errors import SettingsError
 _T = TypeVar("_T")
 #: Seconds for a broker to answer a question, to take a write, and for a client to close.
 ASKING, WRITING, _CLOSING = 5.0, 30.0, 2.0
+
+
+_wrap_record = PartitionRecords._consumer_record
+
+
+def _keep_raw(key: bytes) -> bytes:
+    """Marks a consumer that needs only a record's value, offset and timestamp, and is spared the rest."""
+    return key
+
+
+def _record(self: Any, partition: TopicPartition, record: Any) -> Any:
+    return record if self._key_deserializer is _keep_raw else _wrap_record(self, partition, record)
+
+
+PartitionRecords._consumer_record = _record  # Wrapping a message costs more than all else that is done with it.
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -73,7 +89,12 @@ class Brokers:
 
     @asynccontextmanager
     async def consumer(self, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
-        safe = {"enable_auto_commit": False, "auto_offset_reset": "none", "isolation_level": "read_committed"}
+        safe: dict[str, Any] = {
+            "enable_auto_commit": False,
+            "auto_offset_reset": "none",
+            "isolation_level": "read_committed",
+        }
+        options["key_deserializer"] = _keep_raw
         consumer = AIOKafkaConsumer(bootstrap_servers=self._addresses, **self._options | safe | options)
         async with self._started(consumer, consumer.stop):
             yield consumer

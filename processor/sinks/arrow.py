@@ -31,11 +31,12 @@ def encode(change: Change) -> memoryview:
     return memoryview(to_batch(change).serialize()).cast("B")
 
 
-def read(path: Path, schema: Schema) -> Iterator[pa.RecordBatch]:
-    """Reads a file of what `encode` gave."""
+def read(path: Path, schema: Schema, start: int = 0, stop: int | None = None) -> Iterator[pa.RecordBatch]:
+    """Reads a file of what `encode` gave, or a part of one."""
     with pa.OSFile(str(path)) as file:
-        for message in pa.ipc.MessageReader.open_stream(file):
-            yield pa.ipc.read_record_batch(message, schema_of(schema))
+        file.seek(start)
+        while file.tell() < (file.size() if stop is None else stop):
+            yield pa.ipc.read_record_batch(pa.ipc.read_message(file), schema_of(schema))
 
 
 def _type(column: Column) -> pa.DataType:

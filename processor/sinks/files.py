@@ -13,7 +13,6 @@ from checkpoints import disk
 from checkpoints.disk import Data
 from processor.sinks.output import Channel, Output
 from routing.errors import SettingsError, StateError
-from routing.schema import Schema
 
 _log = logging.getLogger("tarry")
 _SUFFIX = ".jsonl"
@@ -21,7 +20,7 @@ _PART_SECONDS = 3600
 _WRITE_BEHIND = 16 << 20
 
 
-class _Appender:
+class Appender:
     """The end of one file. It has the system write as it goes, so that a sync finds little left to do."""
 
     def __init__(self, path: Path, private: bool = False) -> None:
@@ -50,54 +49,6 @@ class _Appender:
         self._file.close()
 
 
-class ResultFile(Output):
-    """A replay's `<stream>.<form>`. Unless `always`, the file exists only if it has rows.
-
-    Other forms than JSON Lines are made at the end, from a draft that can be cut back and added to. Rejected
-    records have no fixed columns, and are JSON Lines in every form.
-    """
-
-    def __init__(self, folder: Path, stream: str, form: str, always: bool) -> None:
-        form = "jsonl" if stream == "rejected" else form
-        self.name, self.channel = stream, Channel(stream, updates=False, arrow=form != "jsonl")
-        self.path, self._always = folder / f"{stream}.{form}", always
-        self._draft = folder / f".{stream}.draft" if self.channel.arrow else self.path
-        self._file: _Appender | None = None
-
-    def open(self, position: int | None) -> None:
-        self.position = position or 0
-        if not self.position:
-            self.path.unlink(missing_ok=True)
-            self._draft.unlink(missing_ok=True)
-        if self.position or self._always:
-            self._file = _Appender(self._draft)
-            if self._file.size < self.position:
-                raise StateError(
-                    f"{self.path} has lost rows since the replay stopped. Delete the state to start again."
-                )
-            self._file.truncate(self.position)
-
-    def write(self, parts: Sequence[Data]) -> None:
-        self._file = self._file or _Appender(self._draft)
-        self._file.write(parts)
-        self.position = self._file.size
-
-    def sync(self) -> None:
-        if self._file:
-            self._file.sync()
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-
-    def finish(self, schema: Schema | None) -> None:
-        if self.channel.arrow and schema:
-            from processor.sinks import arrow, tables  # Slow to import.
-
-            tables.write(self.path, arrow.schema_of(schema), arrow.read(self._draft, schema))
-            self._draft.unlink()
-
-
 def identify(folder: Path, emit: str) -> str:
     """A name that is kept in the folder, so that a checkpoint knows it however it is moved or spelt."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -123,14 +74,14 @@ class RolledFiles(Output):
         self.folder = folder / stream
         self.name = identify(self.folder, "updates" if updates else "final")
         self.channel = Channel(stream, updates)
-        self._part: _Appender | None = None
+        self._part: Appender | None = None
         self._start, self._begun = 0, time.monotonic()
         self._rolling = threading.Lock()
 
     def open(self, position: int | None) -> None:
         if parts := self.parts():
             self._start = max(parts)
-            self._part = _Appender(parts[self._start], self.private)
+            self._part = Appender(parts[self._start], self.private)
         self.position = self._end if position is None else position
         if self._part and (position is None or self._end < position):
             _log.warning("The rows in %s do not lead up to this state's. Going on in a new part.", self.folder)
@@ -188,5 +139,5 @@ class RolledFiles(Output):
         self.sync()
         with self._rolling:
             self.close()
-            self._part = _Appender(disk.numbered_path(self.folder, self.position, _SUFFIX), self.private)
+            self._part = Appender(disk.numbered_path(self.folder, self.position, _SUFFIX), self.private)
             self._start, self._begun = self.position, time.monotonic()

@@ -12,6 +12,7 @@ from processor.sinks.output import Channel
 from routing.digits import EIGHT_DIGITS, ZEROS, digits, put_decimal, put_integer
 from routing.kernel import Bytes, Floats, Ints, Rows, helper, kernel
 from routing.machine import as_float, byte, put_byte, put_word, unsigned_divide, word
+from routing.runs import prefetch_next
 from routing.schema import Kind, Schema
 from routing.text import NO_TEXT, NULL, RAW, HeapWriter, heap_of, length_of, new_heap, put_text, start_of
 from routing.times import FIRST_TIME, SECOND, put_datetime, rfc3339
@@ -93,6 +94,7 @@ def _encode(
     """Returns the size, or -1 if a number needs many digits and `long` is not a JSON array of all such."""
     at, next_long = 0, 1
     for run in range(len(starts)):
+        prefetch_next(rows, starts, stops, run)
         for row in range(starts[run], stops[run]):
             at = _put_short(out, at, head, 0, head_size)
             if names[run] == NULL:

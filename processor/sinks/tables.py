@@ -28,9 +28,12 @@ def write(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, g
     draft, groups = path.with_name(f".{path.name}.new"), _groups(schema, batches)
     if geo and path.suffix == ".parquet" and any(own <= {*schema.names} for own in _PLACED):
         schema, groups = _with_geometry(schema.empty_table()).schema, map(_with_geometry, groups)
-    {".parquet": _parquet, ".csv": _csv, ".geojson": _geojson}[path.suffix](draft, schema, groups)
-    disk.sync(draft)
-    draft.replace(path)
+    try:
+        {".parquet": _parquet, ".csv": _csv, ".geojson": _geojson}[path.suffix](draft, schema, groups)
+        disk.sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _groups(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:

@@ -18,7 +18,7 @@ from routing.router import Parcel
 
 #: Bytes of uploads that may wait, and that one batch may have.
 PILE_BYTES = 32 << 20
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES, _GATHERED_BYTES = 8 << 20, 4 << 20
 _ERRORS_SHOWN = 10
 
 
@@ -89,6 +89,9 @@ class Uploads:
             self._arrived.clear()
             while self._pile:
                 await self._submit(self._next_uploads())
+                # A small batch costs nearly what a large one does, so more are left to gather behind this one.
+                if self._last and self.waiting_bytes < _GATHERED_BYTES:
+                    await asyncio.wait([self._last])
         if self._last:
             await self._last
 
