@@ -69,6 +69,14 @@ def test_what_cannot_be_read_is_named(replay, name, content, cause):
     assert result.status == 1 and cause in result.stderr + result.stdout
 
 
+def test_a_spreadsheets_count_of_days_is_not_taken_for_seconds(replay):
+    table = "id,time,lat,lon\na,{},51,4\na,45426.5,51,4\n"
+    days = replay(table.format(45426.3333333333), "in.csv")
+    assert (days.status, days["points"], len(days["rejected"])) == (1, [], 2)
+    assert "count of days" in days.stdout
+    assert len(replay(table.format(0), "in.csv")["points"]) == 2
+
+
 def test_a_nested_field_by_its_path_and_a_glob(replay, tmp_path):
     for n, own in enumerate(FIXES):
         replay.file(

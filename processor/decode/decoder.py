@@ -33,10 +33,12 @@ from routing.records import (
 )
 from routing.schema import Kind
 from routing.text import NULL, RAW, HeapWriter, new_heap, read_text
-from routing.times import DAY, FIRST_TIME, LAST_TIME
+from routing.times import DAY, FIRST_TIME, LAST_TIME, SECOND
 
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "nat", "\\n", "-"}
 _SHOWN = 60
+#: What the years 1982 to 2064 come to, if a spreadsheet's count of days is read as seconds.
+_SERIAL_DAYS = 30_000 * SECOND, 60_000 * SECOND
 
 
 def _word(number: float) -> int:
@@ -63,7 +65,7 @@ class Decoder:
         self._zone = None if zone == "UTC" else ZoneInfo(zone)
         self._columns = functools.lru_cache(16)(self._plan)
         self._value = functools.lru_cache(1 << 14)(self._read)
-        self._spare = new_heap(32)
+        self._spare, self._may_count_days = new_heap(32), True
         self._read_as = np.array([*range(KEPT), *(KEPT if own.kind is Kind.TEXT else ACCURACY for own in fields.kept)])
         #: A join on the entity finds it among the kept fields.
         self._entity_copies = [KEPT + place for place, own in enumerate(fields.kept) if own.name == "entity"]
@@ -85,6 +87,8 @@ class Decoder:
         self._read_the_rest(scanned, columns, unread[:needed], records, zoneless, heap, faults)
         if self._zone is not None:
             self._apply_zone(self._zone, records, zoneless, faults)
+        if origin.separator and self._may_count_days:
+            self._refuse_days(records[:, TIME], faults)
         if received is not None:
             document = origin.documents_at(scanned.records[:, START])
             records[:, RECEIVED] = np.where(records[:, RECEIVED] == NULL, received[document], records[:, RECEIVED])
@@ -119,6 +123,13 @@ class Decoder:
             name_hash = xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 1
             rows.append((field, use.rank, kept, _word(SPEED_UNITS[use.unit or "m/s"]), name_hash))
         return np.array(rows, np.int64)
+
+    def _refuse_days(self, times: Ints, faults: dict[int, str]) -> None:
+        """Until a time shows that the table does not count days."""
+        rows = np.flatnonzero(times != NULL)
+        self._may_count_days = bool(((times[rows] >= _SERIAL_DAYS[0]) & (times[rows] < _SERIAL_DAYS[1])).all())
+        for row in rows.tolist() if self._may_count_days else ():
+            faults.setdefault(row, "its time could be a spreadsheet's count of days; save the column as dates")
 
     def _read_the_rest(
         self,
