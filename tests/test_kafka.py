@@ -207,8 +207,8 @@ def test_an_outage_shows_holds_the_horizon_heals_and_never_blocks_a_stop(kafka, 
     kafka.send(topic, [fix(0)])
     passed(daemon.start(sources=[source(kafka, topic)], sinks=[out], lateness="5s", clock={"grace": "0s"}), -4)
     kafka.process.send_signal(signal.SIGSTOP)
-    eventually(lambda: daemon.get("/readyz").status == 503)
-    assert daemon.metric(f'link_up{{link="Kafka source {topic}"}}') == 0
+    eventually(lambda: daemon.metric(f'link_up{{link="Kafka source {topic}"}}') == 0)
+    assert daemon.get("/readyz").status == 503
     held = horizon(daemon)
     assert daemon.backfill(fix(9000, entity="b", horizon=START + 9001))["accepted"] == 1
     time.sleep(2)
