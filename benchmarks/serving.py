@@ -137,7 +137,7 @@ def history(count: int) -> None:
         print(f"  a fix before all of its entity's: {1000 * (time.perf_counter() - started):.0f} ms")
         rows = process.query('{ points(entity: "vehicle-0", first: 100000) { step_m total_m step_note } }')["points"]
         steps = sum(row["step_m"] for row in rows if not row["step_note"])
-        assert len(rows) == count // 2000 + 251 and abs(rows[-1]["total_m"] - steps) < 1
+        assert len(rows) == count // 2000 + 251 and abs(rows[-1]["total_m"] - steps) < 0.0005 * len(rows)
 
         started = time.perf_counter()
         process.request("DELETE", "/v1/entities/vehicle-1")

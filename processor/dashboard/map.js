@@ -125,8 +125,14 @@ class MapView {
       pen.arc(x, y, name === chosen ? 6 : visible.length > 500 ? 2.5 : 4, 0, 2 * Math.PI);
       pen.fill();
       pen.stroke();
+    }
+    const labels = [], others = visible.length <= 40 ? visible.filter(([name]) => name !== chosen) : [];
+    for (const [name, x, y] of [...visible.filter(([name]) => name === chosen), ...others]) {
+      const label = name.slice(0, 24), right = x + pen.measureText(label).width + 4;
+      if (labels.some(own => Math.abs(own.y - y) < 12 && own.x < right && x < own.right)) continue;
+      labels.push({ x, y, right });
       pen.fillStyle = name === chosen ? text : quiet;
-      if (name === chosen || visible.length <= 40) pen.fillText(name.slice(0, 24), x + 9, y - 6);
+      pen.fillText(label, x + 9, y - 6);
     }
   }
 
