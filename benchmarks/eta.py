@@ -1,9 +1,6 @@
 """The ETA job in Tarry and in Pathway, in alternating pairs, with every row compared."""
 
-import argparse
 import functools
-import random
-import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.fleet import START_MS, fleet
-from benchmarks.measure import PEERS, paired, peer_python, replay, timed
+from benchmarks.measure import PEERS, fleet_options, install_peer, paired, peer_python, replay, timed
 
 ROUTES, WORKS = 1000, 10_000
 
@@ -40,12 +37,9 @@ def compare(ours: Path, theirs: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--entities", type=int, default=1000, help="of 1,000 fixes each")
-    parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser = fleet_options(__doc__, entities=1000)
     options = parser.parse_args()
-    subprocess.run([PEERS, "setup", "pathway"], check=True, capture_output=True)
+    install_peer("pathway")
     with TemporaryDirectory() as name:
         folder = Path(name)
         write_input(folder, options.entities, options.seed)

@@ -3,10 +3,7 @@
 A run lasts from the start of the process until a read_committed consumer could have every point.
 """
 
-import argparse
 import functools
-import random
-import subprocess
 import time
 import uuid
 from collections.abc import Sequence
@@ -20,7 +17,7 @@ from confluent_kafka import IsolationLevel, TopicPartition
 from confluent_kafka.admin import NewTopic, OffsetSpec
 
 from benchmarks.fleet import START_MS, fleet
-from benchmarks.measure import PEERS, TRACK, Run, check, paired, resident_megabytes
+from benchmarks.measure import PEERS, TRACK, Run, check, fleet_options, install_peer, paired, resident_megabytes
 from tests.support.broker import Broker
 from tests.support.processes import TARRY
 from tests.support.replays import set_options
@@ -103,12 +100,9 @@ class Job:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = fleet_options(__doc__, entities=2000)
     parser.add_argument("--peers", nargs="*", default=["quix", "bytewax", "flink", "cluster"])
-    parser.add_argument("--entities", type=int, default=2000, help="of 1,000 fixes each")
     parser.add_argument("--per-message", type=int, default=1)
-    parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
     with TemporaryDirectory() as name:
         broker = Broker(Path(name), jvm=["-Xmx1g"]).start()
@@ -120,7 +114,7 @@ def main() -> None:
             print(f"  to warm the broker  {job.run('tarry')}")
             for peer in options.peers:
                 if peer != "cluster":
-                    subprocess.run([PEERS, "setup", peer], check=True, capture_output=True)
+                    install_peer(peer)
                 paired(options.pairs, **{own: functools.partial(job.run, own) for own in ("tarry", peer)})
         finally:
             broker.stop()

@@ -1,6 +1,8 @@
 """Times whole processes, from their start to their exit."""
 
+import argparse
 import os
+import random
 import resource
 import shutil
 import statistics
@@ -91,6 +93,18 @@ def paired(pairs: int, **sides: Callable[[], Run]) -> float:
     ratios = [theirs.seconds / ours.seconds for ours, theirs in zip(*runs.values(), strict=True)]
     print(f"  ratio {statistics.median(ratios):.2f} (median of {pairs} pairs, {min(ratios):.2f} to {max(ratios):.2f})")
     return statistics.median(ratios)
+
+
+def fleet_options(description: str | None, entities: int, pairs: int = 3) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--entities", type=int, default=entities, help="by default, of 1,000 fixes each")
+    parser.add_argument("--pairs", type=int, default=pairs)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    return parser
+
+
+def install_peer(peer: str) -> None:
+    subprocess.run([PEERS, "setup", peer], check=True, capture_output=True)
 
 
 def peer_python(peer: str) -> Path:

@@ -1,6 +1,5 @@
 """Replays of other formats, settings and shapes of input, each paired with the track job and checked."""
 
-import argparse
 import functools
 import random
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 from benchmarks.fleet import fleet
-from benchmarks.measure import PEERS, TRACK, Run, check, paired, replay, timed
+from benchmarks.measure import PEERS, TRACK, Run, check, fleet_options, paired, replay, timed
 
 TIMELINE = ["points", "hangouts", "days", "stops", "trips", "scores", "moments"]
 
@@ -65,11 +64,8 @@ def _count(out: Path) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = fleet_options(__doc__, entities=10_000)
     parser.add_argument("only", nargs="*", help="the shapes to run, or `small`; by default, all")
-    parser.add_argument("--entities", type=int, default=10_000, help="of 1,000 fixes each")
-    parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
     with TemporaryDirectory() as name:
         folder, total = Path(name), 1000 * options.entities

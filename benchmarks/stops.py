@@ -1,23 +1,17 @@
 """Stops in Tarry and in the trajectory libraries. Their rules differ, so the counts are shown and not compared."""
 
-import argparse
 import functools
-import random
-import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.measure import PEERS, make_fleet, paired, peer_python, replay, timed
+from benchmarks.measure import PEERS, fleet_options, install_peer, make_fleet, paired, peer_python, replay, timed
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = fleet_options(__doc__, entities=1000)
     parser.add_argument("peers", nargs="*", default=["trackintel", "movingpandas"])
-    parser.add_argument("--entities", type=int, default=1000, help="of 1,000 fixes each")
-    parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
-    subprocess.run([PEERS, "setup", "stops"], check=True, capture_output=True)
+    install_peer("stops")
     with TemporaryDirectory() as name:
         folder = Path(name)
         source = make_fleet(folder / "in.jsonl", options.entities, 1000, options.seed)
