@@ -67,6 +67,11 @@ class Delivery:
             sampled = change.entities is not None and change.entities[0] < SAMPLED_ENTITIES
             self.parts += [(own, _encode(change, own, rev)) for own in takers if sampled or not own.sample]
 
+    def counted(self, tally: Tally) -> list[tuple[Channel, Data]]:
+        for (stream, op), count in self.rows.items():
+            tally.add_rows(stream, op, count)
+        return self.parts
+
 
 def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel]) -> Generator[Delivery, None, Delivery]:
     """A shard's step, encoded on the shard's own thread."""
@@ -111,9 +116,8 @@ class Publisher:
         #: A lane's horizon is not the global one.
         self._gives_marks = setup.lane is None
         self._unmatched = {name: Unmatched(join, stored.get(name, ())) for name, join in plan.unmatched.items()}
-        self.tally = Tally(manifest.counts)
-        #: For each shard. Only what the journal has made durable and the outputs have been given is here.
-        self.watermarks = manifest.watermarks
+        #: These two have only what the journal has made durable and the outputs have been given.
+        self.tally, self.watermarks = Tally(manifest.counts), manifest.watermarks
         self.sizes: list[Size] = []
         self.erasures = list(manifest.erasures)
         self._queue: asyncio.Queue[Step | asyncio.Future[Published]] = asyncio.Queue(MAILBOX_SIZE - 1)
@@ -146,7 +150,7 @@ class Publisher:
                 item.set_result(Published(self.watermarks, positions, counts, entities, unmatched, erasures))
 
     async def _publish(self, step: Step) -> None:
-        reports: dict[int, Report] = {}
+        tally, reports = Tally(self.tally.stored()), dict[int, Report]()
         parts: list[tuple[Channel, Data]] = []
         matched: dict[str, set[int]] = {name: set() for name in self._unmatched}
         while len(reports) < len(step.replies):
@@ -155,14 +159,14 @@ class Publisher:
             for shard, replies in enumerate(step.replies):
                 if shard not in reports:
                     delivery = (await replies.get()).value
-                    parts += self._take(delivery)
+                    parts += delivery.counted(tally)
                     for name, arrivals in delivery.matched.items():
                         matched[name] |= arrivals
                     if delivery.report:
                         reports[shard] = delivery.report
         in_order = [reports[shard] for shard in sorted(reports)]
         self.sizes = [report.size for report in in_order]
-        verdicts = self._count(step, in_order)
+        verdicts = _count(step, in_order, tally)
         if len(verdicts) and verdicts.max() >= Verdict.MALFORMED:
             parts += await asyncio.get_running_loop().run_in_executor(
                 self._thread, self._rejected, step.entry, verdicts
@@ -174,10 +178,10 @@ class Publisher:
             added, delivery = in_order[0].side_rows if step.entry.side == own.side else [], Delivery()
             for change in own.step(added, matched[name], _merged(watermarks)[name].time, step.entry.restate):
                 delivery.add(change, self.channels(), step.entry.number)
-            parts += self._take(delivery)
+            parts += delivery.counted(tally)
         parts += self._notices(step.entry)
         await self._write(parts + self._marks(watermarks) if step.entry.sweep and self._gives_marks else parts)
-        self.watermarks = watermarks
+        self.tally, self.watermarks = tally, watermarks
         self.erasures += [Erasure(name, self._positions()) for name in step.entry.erased]
         if not step.verdicts.cancelled():
             step.verdicts.set_result(verdicts)
@@ -192,25 +196,8 @@ class Publisher:
             for channel in self.channels()
         ]
 
-    def _take(self, delivery: Delivery) -> list[tuple[Channel, Data]]:
-        for (stream, op), count in delivery.rows.items():
-            self.tally.add_rows(stream, op, count)
-        return delivery.parts
-
     def _lowered(self, marks: dict[str, Watermark]) -> dict[str, Watermark]:
         return marks | {name: own.lowered(marks[name]) for name, own in self._unmatched.items()}
-
-    def _count(self, step: Step, reports: list[Report]) -> Bytes:
-        verdicts = step.entry.batch.verdicts.copy()
-        counts = np.bincount(verdicts[verdicts != Verdict.PENDING], minlength=len(Verdict))
-        for rows, report in zip(step.rows, reports, strict=True):
-            verdicts[rows] = report.findings.verdicts[rows]
-            counts += report.findings.counts
-        self.tally.add("verdicts", counts.tolist())
-        histograms = np.sum([report.findings.histograms for report in reports], axis=0)
-        for name, histogram in zip(lags.NAMES, histograms.tolist(), strict=True):
-            self.tally.add(name, histogram)
-        return verdicts
 
     def _channels(self, stream: str) -> set[Channel]:
         return {output.channel for output in self.outputs if output.channel.stream == stream}
@@ -245,6 +232,19 @@ class Publisher:
 
         if parts:
             await asyncio.get_running_loop().run_in_executor(self._thread, write)
+
+
+def _count(step: Step, reports: list[Report], tally: Tally) -> Bytes:
+    verdicts = step.entry.batch.verdicts.copy()
+    counts = np.bincount(verdicts[verdicts != Verdict.PENDING], minlength=len(Verdict))
+    for rows, report in zip(step.rows, reports, strict=True):
+        verdicts[rows] = report.findings.verdicts[rows]
+        counts += report.findings.counts
+    tally.add("verdicts", counts.tolist())
+    histograms = np.sum([report.findings.histograms for report in reports], axis=0)
+    for name, histogram in zip(lags.NAMES, histograms.tolist(), strict=True):
+        tally.add(name, histogram)
+    return verdicts
 
 
 def _merged(watermarks: list[dict[str, Watermark]]) -> dict[str, Watermark]:
