@@ -231,10 +231,10 @@ def _horizons(entities: Ints, declared: Ints, undeclared_floor: int, declared_fl
 class Admission:
     def __init__(self, log: Log, entities: Entities) -> None:
         self._log = log
-        self._devices = entities.register(NEW_DEVICE, saved_as="device", lasting=True)
+        self._devices = entities.register(NEW_DEVICE, lasting=True)
         #: Null until the entity first declares a horizon.
-        self.declared = entities.register(NULL, saved_as="declared", lasting=True)
-        self._waiting, self._entities = entities.register(_NONE_WAITING, saved_as="waiting"), entities
+        self.declared = entities.register(NULL, lasting=True)
+        self._waiting, self._entities = entities.register(_NONE_WAITING, saved=True), entities
 
     def release(self, read_through: int) -> Ints:
         """Lets the declarations that have waited long enough take effect. Returns their entities."""

@@ -3,9 +3,10 @@
 import numpy as np
 
 from actors.entities import Entities
+from actors.registers import RESERVE
 from routing.kernel import Ints, Rows, blank_rows, helper, kernel
 from routing.machine import PADDING, prefetch
-from routing.runs import Runs, Selection, ahead, copy_runs, find_time, move_rows, prefetch_row
+from routing.runs import Runs, Selection, ahead, find_time, move_rows, prefetch_row
 from routing.schema import Schema
 from routing.text import NO_TEXT, adopt_text, new_heap
 from routing.times import BEGINNING
@@ -95,13 +96,30 @@ def _replace(
     return len(entities), top
 
 
+@kernel
+def _close_up(rows: Rows, blocks: Rows, order: Ints) -> int:
+    """Moves the blocks down in order, and leaves each a little room. Returns the new top."""
+    top = 0
+    for entity in order:
+        block = blocks[entity]
+        size = block[_STOP] - block[_START]
+        capacity = min(size + (size >> 2), block[_LIMIT] - block[_BASE])
+        move_rows(rows, top, rows, block[_START], size)
+        base = top if size else 0
+        block[_BASE], block[_START], block[_STOP], block[_LIMIT] = base, base, base + size, base + capacity
+        top += capacity
+    return top
+
+
 class Arena:
     """What it returns are views, good until its next change."""
 
     def __init__(self, schema: Schema, entities: Entities) -> None:
         self._schema, self._entities = schema, entities
-        self._blocks = entities.register((0, 0, 0, 0, BEGINNING, BEGINNING))
-        self._rows, self._top = blank_rows(0, schema.width), 0
+        self._blocks = entities.register((0,) * (_LAST + 1))
+        #: The rows are the beginning of the space. Fresh memory is slow to touch, so the same is used again.
+        self._rows = self._space = blank_rows(0, schema.width)
+        self._top = self._touched = 0
         self._text, self._used = NO_TEXT, 0
 
     @property
@@ -117,12 +135,14 @@ class Arena:
         return self.runs(slice(self._entities.count))
 
     def read(self, entities: Ints, low: Ints, high: Ints) -> Runs:
-        starts, stops = blank_rows(2, len(entities))
-        _window(self._rows, self._blocks.values, entities, low, high, starts, stops)
+        starts, stops = np.zeros((2, len(entities)), np.int64)
+        if self._top:
+            _window(self._rows, self._blocks.values, entities, low, high, starts, stops)
         return Runs(self._schema, self._rows, starts, stops, self._text)
 
     def drop(self, entities: Ints, before: Ints) -> None:
-        _drop(self._rows, self._blocks.values, entities, before)
+        if self._top:
+            _drop(self._rows, self._blocks.values, entities, before)
 
     def replace(self, entities: Ints, since: Ints, runs: Runs) -> None:
         """`runs`, which must not be a view of this arena, take the place of the rows from `since` on."""
@@ -144,21 +164,20 @@ class Arena:
             self._used = adopt_text(self._rows, stops - runs.sizes, stops, texts, runs.text, self._text, self._used)
 
     def shrink(self) -> None:
-        self._repack_rows(0)
-        self._repack_text(0)
+        if self._blocks.used:
+            self._repack_rows(0)
+            self._repack_text(0)
 
     def _repack_rows(self, spare: int) -> None:
-        everyone = slice(self._entities.count)
-        live = self.runs(everyone)
-        sizes = live.sizes
-        capacities = sizes + (sizes >> 2)
-        limits = capacities.cumsum()
-        bases, self._top = limits - capacities, int(capacities.sum())
-        self._rows = blank_rows(
-            self._top + max(self._top // 2, self._entities.count, _LEAST_ROWS) + spare, self._schema.width
-        )
-        copy_runs(live.rows, live.starts, live.stops, self._rows, bases)
-        self._blocks.values[everyone, :_FIRST] = np.column_stack((bases, bases, bases + sizes, limits))
+        blocks = self._blocks.values[: self._entities.count]
+        housed = np.flatnonzero(blocks[:, _LIMIT])
+        self._touched = max(self._touched, self._top)
+        self._top = _close_up(self._rows, blocks, housed[blocks[housed, _BASE].argsort()])
+        size = self._top + max(self._top // 2, len(blocks) // 4, _LEAST_ROWS) + spare
+        if size > len(self._space) or 3 * size < self._touched:
+            self._space, self._touched = blank_rows(RESERVE * size, self._schema.width), 0
+            self._space[: self._top] = self._rows[: self._top]
+        self._rows = self._space[:size]
 
     def _repack_text(self, spare: int) -> None:
         live = self.everything()

@@ -52,9 +52,9 @@ def _lower(values: Ints, entities: Ints, times: Ints, dirty: Ints) -> None:
 class Cursor:
     """For each entity, a time before which some reader has dealt with all the rows of some logs."""
 
-    def __init__(self, name: str, logs: Sequence[Log], entities: Entities) -> None:
+    def __init__(self, logs: Sequence[Log], entities: Entities) -> None:
         self._logs, self._dirty = logs, entities.dirty
-        self.time = entities.register(NEVER, saved_as=name)
+        self.time = entities.register(NEVER, saved=True)
 
     def rewind(self, entities: Ints, times: Ints) -> None:
         """Goes with a change to a log."""

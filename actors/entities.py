@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from actors.registers import Register, pack, unpack
 from checkpoints.segments import KEY, Segment, SegmentStore
 from checkpoints.shelf import Shelf
 from routing.kernel import Bytes, Ints, Rows, helper, ints, kernel
@@ -17,36 +18,16 @@ from routing.records import ENTITY, HASH
 from routing.runs import Runs, Selection, ahead, prefetch_row
 from routing.schema import Column, Kind, Schema, columns
 from routing.slots import SLOT_BITS, owners
-from routing.text import NULL, adopt_text, length_of, new_heap, put_text, reference, same_text, start_of
+from routing.text import NULL, adopt_text, length_of, new_heap, put_text, reference, same_text, start_of, text_size
 from routing.values import text_value
 
 _FIRST_CAPACITY = 256
 _FREE = -1
 _NAMES = Schema((Column("name", Kind.TEXT),))
 _SLOT_MASK = -(1 << 64 - SLOT_BITS)
-_NAME_COLUMN, _HASH_COLUMN = 1, 2  # In the stored table, after the time that every row starts with.
-
-
-class Register:
-    """One word, or a few, for each entity. `values` is replaced as the shard grows, so never hold it."""
-
-    def __init__(self, initial: int | tuple[int, ...]) -> None:
-        self.initial = np.array(initial, np.int64)
-        self.width = self.initial.size
-        self.values = np.empty((0, *self.initial.shape), np.int64)
-        self.resize(_FIRST_CAPACITY)
-
-    def resize(self, capacity: int) -> None:
-        values = np.empty((capacity, *self.initial.shape), np.int64)
-        values[: len(self.values)] = self.values
-        values[len(self.values) :] = self.initial
-        self.values = values
-
-    def __getitem__(self, entities: Selection) -> Ints:
-        return self.values[entities]
-
-    def __setitem__(self, entities: Selection, values: Ints | int) -> None:
-        self.values[entities] = values
+#: Every row of a segment starts with a time, which here is 0.
+_STORED = Schema((Column("time", Kind.TIME), Column("hash", Kind.INTEGER), *columns(Kind.TEXT, "name", "registers")))
+_HASH, _NAME, _REGISTERS = range(1, 4)
 
 
 class Grouped(NamedTuple):
@@ -152,24 +133,25 @@ class Entities:
         #: The registers that an entity needs again when it comes back from being dormant.
         self.lasting: list[Register] = []
         self._registers: list[Register] = []
-        self._saved: dict[str, Register] = {}
+        self._saved: list[Register] = []
         self.keys = self.register(0)
-        self.names = self.register(0, saved_as="name")
-        self.hashes = self.register(0, saved_as="hash")
+        self.names = self.register(0)
+        self.hashes = self.register(0)
         #: Whether anything of the entity has changed since it was last written.
         self.dirty = self.register(0)
         self._tally = self.register(0)
         self.text, self._used = new_heap(1 << 12), 0
         self._table = ints(2 * _FIRST_CAPACITY, _FREE)
 
-    def register(
-        self, initial: int | tuple[int, ...], saved_as: str | None = None, *, lasting: bool = False
-    ) -> Register:
-        """All registers are made before `load`. Whoever changes a saved one must mark the entity `dirty`."""
-        register = Register(initial)
+    def register(self, initial: int | tuple[int, ...], *, saved: bool = False, lasting: bool = False) -> Register:
+        """All are made before `load`, in an order that is part of the state format.
+
+        Whoever changes one that is saved, or lasting, must mark the entity `dirty`.
+        """
+        register = Register(initial, _FIRST_CAPACITY)
         self._registers.append(register)
-        if saved_as is not None:
-            self._saved[saved_as] = register
+        if saved or lasting:
+            self._saved.append(register)
         if lasting:
             self.lasting.append(register)
         return register
@@ -200,7 +182,7 @@ class Entities:
             if (done := done + more) == len(rows):
                 break
             if self.count == len(self.keys.values):
-                self._resize(self.count + self.count // 2)
+                self._grow(self.count + max(self.count // 8, _FIRST_CAPACITY))
             else:
                 self._reserve_text(len(self.text))
         found = np.empty(len(rows) + 1, np.int64)
@@ -218,9 +200,9 @@ class Entities:
         """The others close up. Their table is written afresh, since a segment cannot say that an entity is gone."""
         staying, before = np.delete(self.all(), entities), self.count
         self.count, self.numbering = len(staying), self.numbering + 1
-        for register in self._registers:
-            register.values[: self.count], register.values[self.count : before] = register[staying], register.initial
-        kept = Runs.single(_NAMES, self.names[: self.count].reshape(-1, 1), self.text).copy()
+        for register in (register for register in self._registers if register.used):
+            register[: self.count], register[self.count : before] = register[staying], register.initial
+        kept = self._copy_names(self.all())
         self.names[: self.count], self.text, self._used = kept.rows[:, 0], kept.text, len(kept.text) - PADDING
         self._table[:] = _FREE
         _index(self.hashes[: self.count], self._table)
@@ -230,40 +212,39 @@ class Entities:
         """Leaves an entity with its slot, and with no name, state or rows."""
         key, slot = self.keys.values[entity], self.hashes.values[entity] & _SLOT_MASK
         for register in self._registers:
-            register.values[entity] = register.initial
+            register[entity] = register.initial
         self.keys.values[entity], self.hashes.values[entity], self.names.values[entity] = key, slot, NULL
 
     def _begin_afresh(self) -> None:
-        self.shelf = Shelf(self.store, self.shelf.schema)
+        self.shelf = Shelf(self.store, _STORED)
         self.dirty[: self.count] = 1
 
     def load(self, segments: tuple[Segment, ...], shard: int, shards: int) -> None:
         """Takes the newest stored row of each entity in this shard's slots."""
-        words = columns(Kind.INTEGER, *(name for name, saved in self._saved.items() for _ in range(saved.width)))
-        schema = Schema((Column("time", Kind.TIME), Column("name", Kind.TEXT), *words[1:]))
-        self.shelf = Shelf(self.store, schema, segments)
+        self.shelf = Shelf(self.store, _STORED, segments)
         if not segments:
             return
         owned = []
         for segment in segments:
-            index, runs = self.store.open(segment, schema)
-            owned.append(index[owners(runs.rows[:, _HASH_COLUMN], shards) == shard, KEY])
+            index, runs = self.store.open(segment, _STORED)
+            owned.append(index[owners(runs.rows[:, _HASH], shards) == shard, KEY])
         keys = np.sort(np.concatenate(owned))
         keys = keys[np.diff(keys, prepend=-1) > 0]
-        self._resize(len(keys) + _FIRST_CAPACITY)
+        self._grow(len(keys) + _FIRST_CAPACITY)
         everyone = slice(len(keys))
         self.keys[everyone] = keys
         for piece in self.shelf.scan(keys, ints(len(keys)), ints(len(keys), 1)) if len(keys) else ():
-            self._restore(piece.which, piece.runs.copy())
+            self._restore(piece.which, piece.runs)
         self.count = len(keys)
         _index(self.hashes[everyone], self._table)
         if sum(map(len, owned)) < sum(segment.entities for segment in segments):
             self._begin_afresh()  # Or an entity that another shard removes could come back with the next rescaling.
 
     def flush(self, entities: Ints) -> None:
-        words = [register[entities] for register in self._saved.values()]
-        runs = Runs.single(self.shelf.schema, np.column_stack([ints(len(entities)), *words]), self.text)
-        self.shelf = self.shelf.adding(self.keys[entities], ints(len(entities)), runs.copy())
+        names, times = self._copy_names(entities), ints(len(entities))
+        registers, text = pack(self._saved, entities, names.text)
+        rows = np.column_stack((times, self.hashes[entities], names.rows, registers))
+        self.shelf = self.shelf.adding(self.keys[entities], times, Runs.single(_STORED, rows, text))
         self.dirty[entities] = 0
 
     def living(self) -> Ints:
@@ -274,21 +255,23 @@ class Entities:
         """Each entity's key, and the range of times in which the shelf has anything of use."""
         return self.living(), ints(self.count), ints(self.count, 1)
 
+    def _copy_names(self, entities: Ints) -> Runs:
+        return Runs.single(_NAMES, self.names[entities].reshape(-1, 1), self.text).copy()
+
     def _restore(self, entities: Ints, runs: Runs) -> None:
-        self._reserve_text(len(runs.text))
-        self._used = adopt_text(runs.rows, runs.starts, runs.stops, runs.schema.texts, runs.text, self.text, self._used)
-        column = _NAME_COLUMN
-        for register in self._saved.values():
-            words = runs.rows[:, column : column + register.width]
-            register[entities] = words.reshape(len(entities), *register.values.shape[1:])
-            column += register.width
+        rows, spans = runs.rows[runs.starts], (ints(1), ints(1, len(entities)), ints(1, _NAME))
+        unpack(self._saved, entities, rows[:, _REGISTERS], runs.text)
+        self._reserve_text(text_size(rows, *spans))
+        self._used = adopt_text(rows, *spans, runs.text, self.text, self._used)
+        self.names[entities], self.hashes[entities] = rows[:, _NAME], rows[:, _HASH]
 
     def _reserve_text(self, more: int) -> None:
         if self._used + more + PADDING > len(self.text):
             self.text = np.concatenate((self.text[: self._used], new_heap(self._used + more)))
 
-    def _resize(self, capacity: int) -> None:
+    def _grow(self, capacity: int) -> None:
         for register in self._registers:
-            register.resize(capacity)
-        self._table = ints(1 << (3 * capacity // 2).bit_length(), _FREE)
-        _index(self.hashes[: self.count], self._table)
+            register.grow(capacity)
+        if 2 * len(self._table) < 3 * capacity:
+            self._table = ints(1 << (3 * capacity // 2).bit_length(), _FREE)
+            _index(self.hashes[: self.count], self._table)

@@ -49,8 +49,7 @@ class Log:
         self.name, self.schema = name, schema
         self.shelf = Shelf(entities.store, schema, segments)
         self.arena = Arena(schema, entities)
-        self.kept_from = entities.register(BEGINNING, saved_as=f"{name}.kept_from")
-        self.end = entities.register(BEGINNING, saved_as=f"{name}.end")
+        self.kept_from, self.end = entities.register(BEGINNING, saved=True), entities.register(BEGINNING, saved=True)
         self._hot_from, self._dirty_from = entities.register(NEVER), entities.register(NEVER)
         self._entities = entities
 
@@ -91,12 +90,16 @@ class Log:
 
     def replace(self, entities: Ints, since: Ints, runs: Runs) -> None:
         """`runs` take the place of the rows from `since` on, which must not have expired."""
+        if not self.end.used and not runs.total:
+            return
         times = self.end.values, self._hot_from.values, self._dirty_from.values
         _note_change(entities, since, runs.rows, runs.starts, runs.stops, *times)
         self.arena.replace(entities, since, runs)
         self._entities.dirty[entities] = 1
 
     def expire(self, entities: Ints, before: Ints) -> None:
+        if not self.end.used:
+            return
         self.kept_from[entities] = np.maximum(self.kept_from[entities], before)
         self.arena.drop(entities, before)
         self._entities.dirty[entities] = 1

@@ -9,9 +9,9 @@ import numpy as np
 from actors import events
 from actors.changes import LATEST_OF, MARK, Change, Op, Plan
 from actors.cursor import Cursor, bounded, slices
-from actors.entities import Register
 from actors.log import Log
 from actors.operators.base import feedback_schema
+from actors.registers import Register
 from actors.sides import SideTable, Update
 from actors.stage import REV, Stage
 from actors.tables import Tables
@@ -53,9 +53,9 @@ class Pipeline:
             self._stages.append(stage)
             self._add(operator.name, stage.output)
         #: The first event that the entity's horizon has not passed.
-        self._unpassed = Cursor("events.unpassed", [self.events], self._entities)
+        self._unpassed = Cursor([self.events], self._entities)
         #: Nothing of an entity can be settled before its horizon passes this time.
-        self._pending = Cursor("pending", [], self._entities)
+        self._pending = Cursor([], self._entities)
         self._cursors = [cursor for own in self.streams.values() for cursor in (own.open, own.kept)]
         self._cursors += [self._unpassed, *(cursor for stage in self._stages for cursor in stage.cursors)]
         self._latest_of = [self.streams[name].log for name in LATEST_OF if name in self.streams]
@@ -153,8 +153,8 @@ class Pipeline:
         return side_by_side(Schema((*schema.columns, REV)) if self._plan.provisional else schema, parts)
 
     def _add(self, name: str, log: Log) -> Log:
-        cursors = Cursor(f"{name}.open", [log], self._entities), Cursor(f"{name}.kept", [log], self._entities)
-        marked = self._entities.register(FIRST_TIME, f"{name}.marked", lasting=True) if self._plan.provisional else None
+        cursors = Cursor([log], self._entities), Cursor([log], self._entities)
+        marked = self._entities.register(FIRST_TIME, lasting=True) if self._plan.provisional else None
         self.streams[name] = Stream(log, *cursors, marked)
         return log
 

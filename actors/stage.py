@@ -61,16 +61,14 @@ class Stage:
         self.base = tables.new_log(f"{name}.base", states)
         self._feedback = tables.new_log(f"{name}.feedback", feedback_schema(operator)) if operator.feedback else None
         self._sources = sources = [*sources, *filter(None, [self._feedback])]
-        self._unsettled = Cursor(f"{name}.unsettled", sources, self._entities)
+        self._unsettled = Cursor(sources, self._entities)
         self.cursors = [self._unsettled]
         self._saves = tables.new_log(f"{name}.saves", states) if provisional else None
         #: The earliest change to the input that the provisional rows do not show yet.
-        self._unrevised = Cursor(f"{name}.unrevised", sources, self._entities) if provisional else None
+        self._unrevised = Cursor(sources, self._entities) if provisional else None
         self._hold_columns = states.places(*(column.name for column in HOLD if column in operator.memory))
         #: The base's hold, where the operator has one.
-        self._hold = (
-            self._entities.register((NULL, NULL), f"{name}.hold", lasting=True) if len(self._hold_columns) else None
-        )
+        self._hold = self._entities.register((NULL, NULL), lasting=True) if len(self._hold_columns) else None
 
     def notice(self, stream: str, entities: Ints, rows: Runs) -> None:
         """Takes note of rows of a stream that are new, changed or gone."""

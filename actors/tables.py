@@ -15,7 +15,7 @@ from routing.schema import Schema
 
 Table = Entities | Log | Dormant
 #: A slice of writing holds a shard up for about as long as a large batch does.
-_SLICE_ENTITIES = 1 << 14
+_SLICE_ENTITIES = 1 << 13
 _SLICE_BYTES = 4 << 20
 _ROWS_TO_KEEP = (256, 64, 16, 4, 1, 0)
 
