@@ -8,20 +8,11 @@ import numpy as np
 from actors.entities import Entities
 from actors.log import Log
 from routing.kernel import Ints, ints, kernel
+from routing.runs import bounded
 from routing.times import NEVER
 
 #: Work is cut into slices of about so many rows, which bounds its memory.
 SLICE_ROWS = 1 << 15
-
-
-def bounded(costs: Ints, limit: int | None = None) -> Iterator[slice]:
-    """Consecutive slices that each cost no more than the limit, or are of one item."""
-    totals, start = costs.cumsum(), 0
-    while start < len(costs):
-        allowed = totals[start] - costs[start] + (limit or SLICE_ROWS)
-        stop = max(start + 1, int(totals.searchsorted(allowed, "right")))
-        yield slice(start, stop)
-        start = stop
 
 
 def slices(
@@ -32,7 +23,7 @@ def slices(
     With `split`, an entity with too many rows comes several times over, each time up to a later time.
     """
     counts = reduce(np.add, (log.count(entities, low, high) for log in logs))
-    for part in bounded(counts + 1):
+    for part in bounded(counts + 1, SLICE_ROWS):
         since = low[part]
         if split and counts[part.start] > SLICE_ROWS:
             cuts = {cut for log in logs for cut in log.every(SLICE_ROWS, entities[part], low[part], high[part])}

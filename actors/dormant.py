@@ -80,7 +80,7 @@ class Dormant:
 
     def living(self) -> Ints:
         keys, low, high = self.extent()
-        found = [piece.which[piece.runs.sizes > 0] for piece in self.shelf.scan(keys, low, high)] if len(keys) else []
+        found = [piece.which[piece.runs.sizes > 0] for piece in self.shelf.scan(keys, low, high)]
         return keys[np.sort(np.concatenate([ints(0), *found]))]
 
     def extent(self) -> tuple[Ints, Ints, Ints]:

@@ -233,7 +233,7 @@ class Entities:
         self._grow(len(keys) + _FIRST_CAPACITY)
         everyone = slice(len(keys))
         self.keys[everyone] = keys
-        for piece in self.shelf.scan(keys, ints(len(keys)), ints(len(keys), 1)) if len(keys) else ():
+        for piece in self.shelf.scan(keys, ints(len(keys)), ints(len(keys), 1)):
             self._restore(piece.which, piece.runs)
         self.count = len(keys)
         _index(self.hashes[everyone], self._table)

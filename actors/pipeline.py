@@ -8,7 +8,7 @@ import numpy as np
 
 from actors import events
 from actors.changes import LATEST_OF, MARK, Change, Op, Plan
-from actors.cursor import Cursor, bounded, slices
+from actors.cursor import SLICE_ROWS, Cursor, slices
 from actors.log import Log
 from actors.operators.base import feedback_schema
 from actors.registers import Register
@@ -144,8 +144,8 @@ class Pipeline:
                 log.expire(due[ends < NEVER], ends[ends < NEVER])
 
     def all_latest(self, op: Op) -> Iterator[Change]:
-        for part in bounded(ints(self._entities.count, 1)):
-            yield self._latest(op, np.arange(part.start, part.stop))
+        for start in range(0, self._entities.count, SLICE_ROWS):
+            yield self._latest(op, np.arange(start, min(start + SLICE_ROWS, self._entities.count)))
 
     def latest(self, entities: Ints) -> Runs:
         parts = [log.last_before(entities, ints(len(entities), NEVER)) for log in self._latest_of]

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from actors.cursor import bounded
 from actors.dormant import Dormant
 from actors.entities import Entities
 from actors.log import Log
 from checkpoints import manifest
 from checkpoints.segments import SegmentStore
 from routing.kernel import Ints
+from routing.runs import bounded
 from routing.schema import Schema
 
 Table = Entities | Log | Dormant

@@ -1,45 +1,88 @@
-"""Keeps a shelf short, and frees the rows that were overruled or have expired."""
+"""Keeps a shelf short, and frees the rows that were overruled or have expired.
 
-from dataclasses import dataclass, field
+A large merge is written as several segments of one age, a *generation*, each with a range of the keys. So an
+entity's rows come to lie in a small share of the files, and a query or an erasure passes over the others.
+"""
+
+from collections.abc import Iterator
+from itertools import chain, groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from checkpoints.segments import Segment
-from checkpoints.shelf import Piece, Shelf
+from checkpoints.shelf import Shelf
 from routing.kernel import Ints, ints
-from routing.runs import join
+from routing.runs import bounded, join
 from routing.times import BEGINNING, NEVER
 
-#: A merge holds its result in memory, so this bounds both.
-_LARGEST = 32 << 20
-_SMALL = 64 << 10
+#: The most bytes in a merge, in a segment that it writes, and of one entity. It holds one segment in memory.
+_MERGE_BYTES, _SEGMENT_BYTES, _ENTITY_BYTES = 256 << 20, 16 << 20, 32 << 20
+_TINY, _SMALL = 64 << 10, 1 << 20
 _FAN_IN = 4
-_RECENT = 32
+_RECENT = 64
 
 
-@dataclass
+class _Live(NamedTuple):
+    """What is still of use in a segment. It keeps no file open."""
+
+    segment: Segment
+    which: Ints
+    since: Ints
+    starts: Ints
+    stops: Ints
+
+    @property
+    def sizes(self) -> Ints:
+        """About how many bytes each entity has."""
+        rows: Ints = self.stops - self.starts + 1
+        return rows * self.segment.size // (self.segment.rows + self.segment.entities)
+
+
 class _Group:
-    """Neighbouring segments that may become one, newest first."""
+    """Neighbouring generations that may become one, newest first."""
 
-    members: list[tuple[Segment, Piece]] = field(default_factory=list)
-    live: int = 0
+    def __init__(self, shelf: Shelf, keys: Ints) -> None:
+        self._shelf, self._keys = shelf, keys
+        self._members, self._sizes, self._size = list[_Live](), np.zeros(len(keys), np.int64), 0
 
-    def admits(self, live: int) -> bool:
-        """A segment joins only a group of its own order of size, so a row is rewritten a few times at most."""
-        return not self.members or (live <= max(2 * self.live, _SMALL) and self.live + live <= _LARGEST)
+    def admit(self, generation: list[_Live]) -> bool:
+        """One joins only a group of its own order of size, so a row is rewritten a few times at most."""
+        parts = [(own.which, own.sizes) for own in generation]
+        size = sum(int(sizes.sum()) for _, sizes in parts)
+        if self._members and (
+            size > min(max(2 * self._size, _TINY), _MERGE_BYTES - self._size)
+            or any((self._sizes[which] + sizes).max() > _ENTITY_BYTES for which, sizes in parts)
+        ):
+            return False
+        for which, sizes in parts:
+            self._sizes[which] += sizes
+        self._members, self._size = self._members + generation, self._size + size
+        return True
 
-    def settle(self, shelf: Shelf, keys: Ints) -> list[Segment]:
-        segments = [segment for segment, _ in self.members]
-        if len(segments) < _FAN_IN and 2 * self.live >= sum(segment.size for segment in segments):
-            return segments
-        present = np.unique(np.concatenate([piece.which for _, piece in self.members]))
-        since, pieces = ints(len(present), NEVER), []
-        for _, piece in self.members:
-            places = present.searchsorted(piece.which)
-            since[places] = piece.since
-            pieces.append((places, piece.runs))
-        runs = join(shelf.schema, len(present), pieces[::-1])
-        return [shelf.store.write(keys[present], since, runs, age=segments[0].age)]
+    def settle(self) -> list[Segment]:
+        segments = [own.segment for own in self._members]
+        if not segments:
+            return []
+        firsts, lasts = np.array([(own.which[0], own.which[-1]) for own in self._members]).T
+        deep = (lasts - firsts + 1).sum() > (_FAN_IN - 1) * (lasts.max() - firsts.min() + 1)
+        scattered = len(segments) >= _FAN_IN and self._size < len(segments) * _SMALL
+        if deep or scattered or 2 * self._size < sum(segment.size for segment in segments):
+            return list(self._merge())[::-1]
+        return segments
+
+    def _merge(self) -> Iterator[Segment]:
+        store, schema, everyone = self._shelf.store, self._shelf.schema, np.flatnonzero(self._sizes)
+        for part in bounded(self._sizes[everyone], _SEGMENT_BYTES):
+            present = everyone[part]
+            since, pieces = ints(len(present), NEVER), []
+            for member in self._members:
+                own = slice(*member.which.searchsorted((present[0], present[-1] + 1)))
+                if len(places := present.searchsorted(member.which[own])):
+                    since[places], runs = member.since[own], store.open(member.segment, schema)[1]
+                    pieces.append((places, runs.spanning(member.starts[own], member.stops[own])))
+            runs = join(schema, len(present), pieces[::-1])
+            yield store.write(self._keys[present], since, runs, age=self._members[0].segment.age)
 
 
 def compact(shelf: Shelf, keys: Ints, low: Ints, high: Ints, turn: int) -> tuple[Segment, ...]:
@@ -47,22 +90,15 @@ def compact(shelf: Shelf, keys: Ints, low: Ints, high: Ints, turn: int) -> tuple
 
     A long shelf is examined whole only on some turns, so that the average turn costs the same at any length.
     """
-    whole = turn % (len(shelf.segments) // _RECENT + 1) == 0
-    skipped = 0 if whole else len(shelf.segments) - _RECENT
-    kept: list[Segment] = []
-    group = _Group()
-    for segment in reversed(shelf.segments[skipped:]):
-        piece = shelf.locate(segment, keys, low, high)
-        if not len(piece.which):
-            continue
-        live = segment.size * (piece.runs.total + len(piece.which)) // (segment.rows + segment.entities)
-        if not group.admits(live):
-            kept += group.settle(shelf, keys)
-            group = _Group()
-        group.members.append((segment, piece))
-        group.live += live
-    kept += group.settle(shelf, keys)
-    return shelf.segments[:skipped] + tuple(reversed(kept))
+    generations = [list(own) for _, own in groupby(shelf.segments, lambda segment: segment.age)]
+    skipped = 0 if turn % (len(shelf.segments) // _RECENT + 1) == 0 else max(len(generations) - _RECENT, 0)
+    kept, group = list[Segment](), _Group(shelf, keys)
+    for generation in reversed(generations[skipped:]):
+        pieces = ((segment, *shelf.locate(segment, keys, low, high)) for segment in reversed(generation))
+        live = [_Live(own, which, since, runs.starts, runs.stops) for own, which, since, runs in pieces if len(which)]
+        while not group.admit(live):
+            kept, group = kept + group.settle(), _Group(shelf, keys)
+    return (*chain(*generations[:skipped]), *reversed(kept + group.settle()))
 
 
 def purge(shelf: Shelf, keys: Ints) -> tuple[Segment, ...]:

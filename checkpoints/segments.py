@@ -29,7 +29,7 @@ _BLOCK = 1 << 20
 
 @dataclass(frozen=True, order=True)
 class Segment:
-    #: Later ages overrule earlier ones. It is the file's number, or that of the newest one merged into it.
+    #: Later ages overrule earlier ones. It is the file's number, or the age of the newest one merged into it.
     age: int
     number: int
     entities: int
@@ -39,6 +39,8 @@ class Segment:
     #: It says nothing about times before `since`, and has no row after `last`.
     since: int
     last: int
+    first_key: int
+    last_key: int
 
 
 class SegmentStore:
@@ -64,13 +66,13 @@ class SegmentStore:
             size = disk.write(file, parts)
         self._trusted.add(number)
         self._unsynced.add(number)
-        times = int(since.min()), int(index[:, LAST].max())
-        return Segment(age or number, number, len(keys), len(runs.rows), size, disk.checksum(parts), *times)
+        bounds = map(int, (since.min(), index[:, LAST].max(), keys[0], keys[-1]))
+        return Segment(age or number, number, len(keys), len(runs.rows), size, disk.checksum(parts), *bounds)
 
     def open(self, segment: Segment, schema: Schema) -> tuple[Rows, Runs]:
         """The index and the runs, mapped for as long as either is in use."""
         self.verify(segment)
-        with self.path(segment.number).open("rb") as file:
+        with FileIO(self.path(segment.number)) as file:
             data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
         rows_at = 8 * segment.entities * _INDEX_WIDTH
         text_at = rows_at + 8 * segment.rows * schema.width

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,10 @@ from checkpoints.segments import FIRST, KEY, LAST, SINCE, START, STOP, Segment, 
 from routing.kernel import Ints, Rows, blank_rows, kernel
 from routing.runs import Runs, find_time
 from routing.schema import Schema
-from routing.times import BEGINNING
+from routing.times import BEGINNING, NEVER
+
+#: For each segment. Its *reach* is the time of the last row in it, or in any older one.
+_SINCE, _REACH, _FIRST_KEY, _LAST_KEY = range(4)
 
 
 class Piece(NamedTuple):
@@ -48,6 +51,24 @@ def _locate(index: Rows, rows: Rows, keys: Ints, low: Ints, high: Ints, found: R
     return count
 
 
+@kernel
+def _next_wanted(bounds: Rows, before: int, keys: Rows, low: Ints, high: Ints) -> int:
+    """The newest of the first so many segments that may have something to say, or -1."""
+    earliest, latest = NEVER, BEGINNING
+    for i in range(len(keys)):
+        if low[i] < high[i]:
+            earliest, latest = min(earliest, low[i]), max(latest, high[i])
+    for at in range(before - 1, -1, -1):
+        if bounds[at, _REACH] < earliest:
+            break
+        i = find_time(keys, 0, len(keys), bounds[at, _FIRST_KEY]) if bounds[at, _SINCE] < latest else len(keys)
+        while i < len(keys) and keys[i, 0] <= bounds[at, _LAST_KEY]:
+            if max(low[i], bounds[at, _SINCE]) < high[i]:
+                return at
+            i += 1
+    return -1
+
+
 @dataclass(frozen=True)
 class Shelf:
     """Immutable, so that a checkpoint or a compaction can read it while the shard goes on."""
@@ -67,17 +88,20 @@ class Shelf:
     def locate(self, segment: Segment, keys: Ints, low: Ints, high: Ints) -> Piece:
         """The rows in [low, high) for ascending keys. Lowers `high` to what is left for older segments."""
         index, runs = self.store.open(segment, self.schema)
-        found = blank_rows(4, min(len(keys), len(index)))
-        which, since, starts, stops = found[:, : _locate(index, runs.rows, keys, low, high, found)]
-        return Piece(which, since, runs.spanning(starts, stops))
+        own = slice(keys.searchsorted(segment.first_key), keys.searchsorted(segment.last_key, "right"))
+        found = blank_rows(4, min(len(keys[own]), len(index)))
+        which, since, starts, stops = found[:, : _locate(index, runs.rows, keys[own], low[own], high[own], found)]
+        return Piece(which + own.start, since, runs.spanning(starts, stops))
 
     def scan(self, keys: Ints, low: Ints, high: Ints) -> Iterator[Piece]:
         """`locate` in each segment that matters, newest first. The caller may lower `high` on the way."""
-        reaches = list(accumulate((segment.last for segment in self.segments), max))
-        earliest, latest = low.min(), high.max()
-        for segment, reach in zip(reversed(self.segments), reversed(reaches), strict=True):
-            if reach < earliest:
-                return
-            if segment.since < latest:
-                yield self.locate(segment, keys, low, high)
-                latest = np.max(high, where=low < high, initial=BEGINNING)
+        at, column = len(self.segments), np.ascontiguousarray(keys).reshape(-1, 1)
+        while (at := _next_wanted(self._bounds, at, column, low, high)) >= 0:
+            yield self.locate(self.segments[at], keys, low, high)
+
+    @cached_property
+    def _bounds(self) -> Rows:
+        rows = [(own.since, own.last, own.first_key, own.last_key) for own in self.segments]
+        bounds = np.array(rows, np.int64).reshape(-1, _LAST_KEY + 1)
+        bounds[:, _REACH] = np.maximum.accumulate(bounds[:, _REACH])
+        return bounds

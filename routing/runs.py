@@ -3,7 +3,7 @@
 Runs are views. Narrowing them copies nothing, so a fold or an encoder reads rows where they are stored.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -204,6 +204,16 @@ class Runs:
         kept = np.flatnonzero(keep)
         edges = kept.searchsorted(self.starts), kept.searchsorted(self.stops)
         return Runs(self.schema, self.rows.take(kept, axis=0), *edges, self.text)
+
+
+def bounded(costs: Ints, limit: int) -> Iterator[slice]:
+    """Consecutive slices that each cost no more than the limit, or are of one item."""
+    totals, start = costs.cumsum(), 0
+    while start < len(costs):
+        allowed = totals[start] - costs[start] + limit
+        stop = max(start + 1, int(totals.searchsorted(allowed, "right")))
+        yield slice(start, stop)
+        start = stop
 
 
 def join(schema: Schema, count: int, pieces: Sequence[tuple[Selection, Runs]]) -> Runs:

@@ -19,6 +19,7 @@ import uvloop
 
 from actors import cursor, stage, tables
 from actors.queries import Query
+from checkpoints import compaction
 from checkpoints.folder import claim
 from processor import plan, publisher
 from processor.configure import check_settings
@@ -51,6 +52,7 @@ class Simulation:
         monkeypatch.setattr(cursor, "SLICE_ROWS", chance.choice([4, 30, 1 << 15]))
         monkeypatch.setattr(stage, "_SPACING", chance.choice([1, 3, 16]))
         monkeypatch.setattr(tables, "_SLICE_ENTITIES", chance.choice([1, 1 << 14]))
+        monkeypatch.setattr(compaction, "_SEGMENT_BYTES", chance.choice([1, 2000, 1 << 24]))
         monkeypatch.setattr(publisher, "DELIVERY_ROWS", chance.choice([5, 1 << 14]))
         monkeypatch.setattr(files.RolledFiles, "part_bytes", chance.choice([5000, 1 << 28]))
         self.rule = {"min_events": chance.randint(1, 4), "dwell_ms": chance.choice([0, 10_000, 45_000, 60_000])}
