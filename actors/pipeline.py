@@ -128,10 +128,13 @@ class Pipeline:
         if "latest" in self._plan.updates:
             yield self._latest(Op.RETRACT, entity)
 
-    def expire_results(self, clock: int) -> None:
-        """Moves final rows out of memory, and drops those past their retention. No step reads them."""
-        everyone = slice(self._entities.count)
+    def expire_results(self, clock: int) -> Iterator[None]:
+        """Moves final rows out of memory, and drops those past their retention. No step reads them.
+
+        It pauses after each stream, and steps may run in the pauses.
+        """
         for name, retention in self._plan.retention.items():
+            everyone = slice(self._entities.count)
             log, unneeded = self.streams[name].log, self.streams[name].kept.time[everyone]
             last = log.end[everyone] - (name in LATEST_OF)
             log.cool(spent := np.minimum(unneeded, last))
@@ -142,6 +145,7 @@ class Pipeline:
             if len(due):  # Only up to the last of them, since a late row may yet come before the next.
                 ends = log.last_before(due, before[due]).last(NEVER) + 1
                 log.expire(due[ends < NEVER], ends[ends < NEVER])
+            yield
 
     def all_latest(self, op: Op) -> Iterator[Change]:
         for start in range(0, self._entities.count, SLICE_ROWS):

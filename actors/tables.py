@@ -80,15 +80,17 @@ class Tables:
         return {name: table.shelf.segments for name, table in self.by_name().items()}
 
     def evict(self) -> Iterator[None]:
-        """If over half the budget is used, frees written rows down to a quarter, pausing after each log."""
+        """If over half the budget is used, frees written rows down to a quarter, with pauses."""
         if self.memory <= self._budget // 2:
             return
-        sizes = [(log.arena.everything().sizes, 8 * log.schema.width) for log in self._logs]
-        for keep in _ROWS_TO_KEEP:
-            if sum(np.minimum(counts, keep).sum() * width for counts, width in sizes) <= self._budget // 4:
-                break
-        for log in self._logs:
-            log.evict(keep)
+        logs, kept = [log for log in self._logs if log.arena.size], np.zeros(len(_ROWS_TO_KEEP))
+        for log in logs:
+            entities_by_rows = np.bincount(np.minimum(log.arena.everything().sizes, _ROWS_TO_KEEP[0]))
+            rows = np.minimum.outer(_ROWS_TO_KEEP, np.arange(len(entities_by_rows))) @ entities_by_rows
+            kept += rows * 8 * log.schema.width
+            yield
+        for log in logs:
+            log.evict(_ROWS_TO_KEEP[np.argmax(kept <= self._budget // 4)])
             yield
 
     def make_room(self) -> None:

@@ -28,7 +28,7 @@ async def write_ahead(actors: list[Actor]) -> None:
 async def tidy(actors: list[Actor], clock: int, turn: int, threads: Executor) -> None:
     """Expires results, frees the memory of written rows, and compacts. The next checkpoint deletes old segments."""
     for actor in actors:
-        await actor.ask(lambda shard: shard.pipeline.expire_results(clock))
+        await actor.interleave(lambda shard: shard.pipeline.expire_results(clock))
         await actor.interleave(lambda shard: shard.tables.evict())
         await _rewrite(
             actor, lambda own: functools.partial(compaction.compact, own.shelf, *own.extent(), turn), threads
