@@ -11,7 +11,7 @@ _MINUS, _POINT = b"-."
 @helper
 def digits(value: int) -> int:
     """The eight decimal digits of 0 <= value < 10**8, one a byte, the first in the lowest."""
-    high = unsigned_divide(value, 10_000)
+    high = value * 109_951_163 >> 40  # Over 10,000, in a way that vector instructions have.
     fours = high | (value - high * 10_000) << 32
     hundreds = (fours * 10_486 >> 20) & 0x7F0000007F
     twos = hundreds | (fours - hundreds * 100) << 16
@@ -20,8 +20,7 @@ def digits(value: int) -> int:
 
 
 @helper
-def _put_leading(out: Bytes, at: int, value: int) -> int:
-    spelt = digits(value)
+def _put_leading(out: Bytes, at: int, spelt: int) -> int:
     skipped = trailing_zeros(spelt | 1 << 56) & 56
     put_word(out, at, unsigned_shift(spelt | ZEROS, skipped))
     return at + 8 - (skipped >> 3)
@@ -35,21 +34,20 @@ def put_integer(out: Bytes, at: int, value: int) -> int:
     scale = 1
     if value >= EIGHT_DIGITS:
         scale = EIGHT_DIGITS**2 if value >= EIGHT_DIGITS**2 else EIGHT_DIGITS
-        at = _put_leading(out, at, unsigned_divide(value, scale))
+        at = _put_leading(out, at, digits(unsigned_divide(value, scale)))
         while scale > 1:
             scale = unsigned_divide(scale, EIGHT_DIGITS)
             put_word(out, at, digits(unsigned_divide(value, scale) % EIGHT_DIGITS) | ZEROS)
             at += 8
         return at
-    return _put_leading(out, at, value)
+    return _put_leading(out, at, digits(value))
 
 
 @helper
 def put_decimal(out: Bytes, at: int, negative: bool, whole: int, fraction: int) -> int:
-    """`fraction` is in units of 10**-8. At least one decimal is written, so readers infer a float."""
+    """Both parts are as `digits` gives them. At least one decimal is written, so readers infer a float."""
     put_byte(out, at, _MINUS)
-    at = put_integer(out, at + negative, whole)
+    at = _put_leading(out, at + negative, whole)
     put_byte(out, at, _POINT)
-    spelt = digits(fraction)
-    put_word(out, at + 1, spelt | ZEROS)
-    return at + 9 - (leading_zeros(spelt | 1) >> 3)
+    put_word(out, at + 1, fraction | ZEROS)
+    return at + 9 - (leading_zeros(fraction | 1) >> 3)

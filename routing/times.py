@@ -64,17 +64,19 @@ def calendar_date(days: int) -> tuple[int, int, int]:
 
 
 @helper
-def put_datetime(out: Bytes, at: int, moment: int, separator: int) -> int:
-    """Writes `2013-01-01 00:15:00`, and returns the position after it."""
-    seconds = unsigned_divide(moment - FIRST_TIME, SECOND)
-    days = unsigned_divide(seconds, 86_400)
-    year, month, day = calendar_date(days + FIRST_TIME // DAY)
+def put_date(out: Bytes, at: int, days: int) -> int:
+    """Writes `2013-01-01`, and returns the position after it."""
+    year, month, day = calendar_date(days)
     date = digits(year * 10_000 + month * 100 + day) | ZEROS
     put_word(out, at, date & 0xFFFFFFFF | (date >> 32 & 0xFFFF) << 40 | 0x2D00002D00000000)
-    put_word(out, at + 8, date >> 48 | separator << 16)
-    seconds -= days * 86_400
-    minutes = unsigned_divide(seconds, 60)
-    hours = unsigned_divide(minutes, 60)
+    put_word(out, at + 8, date >> 48)
+    return at + 10
+
+
+@helper
+def put_clock(out: Bytes, at: int, seconds: int) -> int:
+    """Writes `00:15:00`, and returns the position after it."""
+    minutes, hours = unsigned_divide(seconds, 60), unsigned_divide(seconds, 3600)
     clock = digits(hours * 1_000_000 + (minutes - hours * 60) * 1000 + seconds - minutes * 60)
-    put_word(out, at + 11, clock | 0x30303A30303A3030)
-    return at + 19
+    put_word(out, at, clock | 0x30303A30303A3030)
+    return at + 8

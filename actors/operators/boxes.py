@@ -6,7 +6,7 @@ from actors.operators.density import EVER, MAX_PRECISION, YEAR
 from routing.kernel import Bytes, Floats, Ints, helper, kernel
 from routing.machine import put_byte
 from routing.text import reference
-from routing.times import DAY, FIRST_TIME, LAST_TIME, calendar_date, day_number, put_datetime
+from routing.times import DAY, FIRST_TIME, LAST_TIME, SECOND, calendar_date, day_number, put_clock, put_date
 
 LONGEST_BOX = MAX_PRECISION + 2 * len("|2013-01-01 00:00:00")
 
@@ -55,7 +55,9 @@ def put_box(out: Bytes, at: int, row: int, column: int, precision: int, start: i
     at += precision
     for edge in (start, end):
         put_byte(out, at, _BAR)
-        at = put_datetime(out, at + 1, edge, _SPACE)
+        at = put_date(out, at + 1, edge // DAY)
+        put_byte(out, at, _SPACE)
+        at = put_clock(out, at + 1, edge % DAY // SECOND)
     return at
 
 

@@ -13,7 +13,7 @@ from routing.machine import as_float, as_word
 from routing.runs import Runs, find_time
 from routing.schema import Column, Kind, Schema, columns
 from routing.text import NULL, new_heap, reference
-from routing.times import BEGINNING, DAY, EPOCH, FIRST_TIME, LAST_TIME, NEVER, from_datetime, put_datetime
+from routing.times import BEGINNING, DAY, EPOCH, FIRST_TIME, LAST_TIME, NEVER, from_datetime, put_date
 
 _MEMORY = (
     Column("until", Kind.TIME),
@@ -47,7 +47,7 @@ def _sum(points: Rows, starts: Ints, stops: Ints, state: Rows, days: Rows, out: 
                     points[end - 1, JAM],
                 )
             day, at, row = find_time(days, 0, len(days), own[_UNTIL]) - 1, count * _DATE_BYTES, end
-            put_datetime(heap, at, days[day, 1] * DAY, 0)
+            put_date(heap, at, days[day, 1])
             out[count, 0], out[count, 1], out[count, 2] = days[day, 0], own[_UNTIL], reference(at, at + _DATE_BYTES)
             out[count, 3] = as_word(as_float(own[_TOTAL]) - as_float(own[_TOTAL_BEFORE]))
             out[count, 4], out[count, 5] = as_word(as_float(own[_JAM]) - as_float(own[_JAM_BEFORE])), own[_FIXES]

@@ -3,10 +3,20 @@
 import math
 from enum import IntEnum
 
-from processor.decode.cells import END_CELL, FIRST_CELL, FORM_BITS, FORM_MASK, SHAPE, Form, Shape
-from processor.decode.numbers import UNREAD, decimal, iso_time, looks_dated, to_epoch, to_float, to_integer
+from processor.decode.cells import (
+    END_CELL,
+    FIRST_CELL,
+    FORM_BITS,
+    FORM_MASK,
+    SHAPE,
+    TOP_BITS,
+    Form,
+    Shape,
+    special_bytes,
+)
+from processor.decode.numbers import UNREAD, decimal, from_short, iso_time, looks_dated, to_epoch, to_float, to_integer
 from routing.kernel import Bytes, Ints, Rows, helper, kernel
-from routing.machine import as_float, as_word, byte, wrapping_add
+from routing.machine import as_float, as_word, byte, unsigned_shift, word, wrapping_add
 from routing.records import (
     ACCURACY,
     DIGEST_MASK,
@@ -40,7 +50,7 @@ _FIELD_MASK = (1 << _FIELD_BITS) - 1
 _GPS_ERA = 1024 * WEEK
 _ROLLED_OVER = 1000 * WEEK
 LATEST = LAST_TIME - 366 * DAY  # So that the end of its box can be written.
-_QUOTE, _BACKSLASH, _SPACE, _MINUS, _ZERO, _NINE, _POINT = b'"\\ -09.'
+_MINUS, _ZERO, _NINE, _POINT = b"-09."
 
 
 class Flaw(IntEnum):
@@ -66,10 +76,10 @@ FLAWS = {
 @helper
 def _is_plain(text: Bytes, start: int, end: int, utf8: bool) -> bool:
     """Whether the bytes can stand inside a JSON string as they are."""
-    odd = False
-    for at in range(start, end):
-        char = byte(text, at)
-        odd |= (char < _SPACE) | (char == _QUOTE) | (char == _BACKSLASH) | ((char > 127) & (not utf8))
+    odd = 0
+    for at in range(start, end, 8):
+        eight = word(text, at)
+        odd |= (special_bytes(eight) | eight & TOP_BITS * (not utf8)) & unsigned_shift(-1, max(64 - 8 * (end - at), 0))
     return not odd
 
 
@@ -88,19 +98,21 @@ def _is_json_number(text: Bytes, start: int, end: int, points: int) -> bool:
 
 
 @helper
-def _read(text: Bytes, form: int, value: int, field: int, utf8: bool, spare: Bytes) -> tuple[int, bool]:
+def _read(text: Bytes, form: int, value: int, short: int, field: int, utf8: bool, spare: Bytes) -> tuple[int, bool]:
     """A cell as a field's word, and whether it is a time with no zone."""
     start, is_time = start_of(value), SENT <= field <= TIME
     end = start + length_of(value)
-    if form == Form.EMPTY.value or (form == Form.STRING.value and start == end and field < KEPT):
+    if short != UNREAD and ENTITY < field < KEPT:
+        mantissa, exponent = from_short(short)
+    elif form == Form.EMPTY.value or (form == Form.STRING.value and start == end and field < KEPT):
         return NULL, False
-    if field == ENTITY or field >= KEPT:
+    elif field == ENTITY or field >= KEPT:
         if form == Form.BARE.value and _is_json_number(text, start, end, field != ENTITY):
             return value | (RAW if field != ENTITY else 0), False
         return value if form <= Form.STRING.value and _is_plain(text, start, end, utf8) else UNREAD, False
-    if form >= Form.MOMENT.value:
+    elif form >= Form.MOMENT.value:
         return value if is_time else UNREAD, form == Form.LOCAL_MOMENT.value
-    if form == Form.FLOAT.value:
+    elif form == Form.FLOAT.value:
         number = as_float(value)
         if not math.isfinite(number) or field <= SEQ:
             scale = 1e6 if abs(number) < 1e11 and is_time else 1e3 if abs(number) < 1e14 and is_time else 1.0
@@ -146,6 +158,7 @@ def _choose(cells: Rows, scanned: Rows, row: int, columns: Rows, chosen: Ints) -
 def read_cells(
     text: Bytes,
     cells: Rows,
+    shorts: Ints,
     scanned: Rows,
     columns: Rows,
     read_as: Ints,
@@ -181,7 +194,7 @@ def read_cells(
         for choice in range(choices):
             field, cell = chosen[choice] & _FIELD_MASK, first + (chosen[choice] >> _FIELD_BITS)
             form = cells[cell, 0] & FORM_MASK
-            value, local = _read(text, form, cells[cell, 1], read_as[field], utf8, spare)
+            value, local = _read(text, form, cells[cell, 1], shorts[cell], read_as[field], utf8, spare)
             if value == UNREAD or (formatted and field == TIME and value != NULL and form < Form.MOMENT.value):
                 if count < len(unread):
                     unread[count, 0], unread[count, 1], unread[count, 2] = row, field, cell

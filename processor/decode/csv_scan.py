@@ -4,15 +4,27 @@ A quoted cell may span lines only if its record then fits the header. Otherwise 
 alone is at fault, so a stray quote never takes the lines after it.
 """
 
-from processor.decode.cells import NO_ROOM, Form, Scanned, Scratch, Shape, end_of_line, ends_line, put_cell, put_record
+from processor.decode.cells import (
+    NO_ROOM,
+    TOP_BITS,
+    Form,
+    Scanned,
+    Scratch,
+    Shape,
+    at_least,
+    before_first,
+    end_of_line,
+    ends_line,
+    other_than,
+    put_cell,
+    put_record,
+)
 from routing.kernel import Bytes, Ints, Rows, helper, kernel
-from routing.machine import byte, trailing_zeros, word, wrapping_add
+from routing.machine import byte, word
 from routing.text import reference
 
 _QUOTE, _SPACE = b'" '
 _LONGEST_QUOTED = 1 << 16
-_ONES = 0x0101010101010101
-_LOW_BITS = 0x7F * _ONES
 
 
 @helper
@@ -23,16 +35,16 @@ def _spaces(text: Bytes, at: int) -> int:
 
 
 @helper
+def _may_end(eight: int, separator: int) -> int:
+    return at_least(eight, _SPACE) & other_than(eight, separator) ^ TOP_BITS
+
+
+@helper
 def _unquoted(text: Bytes, at: int, end: int, separator: int) -> int:
     while True:
-        eight = word(text, at)
-        other = eight ^ separator * _ONES
-        plain = (wrapping_add(eight & _LOW_BITS, 0x60 * _ONES) | eight) & (
-            wrapping_add(other & _LOW_BITS, _LOW_BITS) | other
-        )
-        count = trailing_zeros(~(plain | _LOW_BITS)) >> 3
+        count = before_first(_may_end(word(text, at), separator), _may_end(word(text, at + 8), separator))
         at += count
-        if count < 8:
+        if count < 16:
             if at >= end or byte(text, at) == separator or ends_line(byte(text, at)):
                 return at
             at += 1

@@ -14,26 +14,28 @@ import orjson
 from processor.decode.cells import (
     MAX_NESTING,
     NO_ROOM,
+    TOP_BITS,
     Form,
     Scanned,
     Scratch,
     Shape,
+    at_least,
+    before_first,
     end_of_line,
     ends_line,
     put_cell,
     put_record,
+    special_bytes,
 )
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, ints, kernel
-from routing.machine import byte, trailing_zeros, word, wrapping_add
+from routing.machine import byte, word
 from routing.records import UPLOAD
 from routing.text import hash_text, length_of, lengths, read_text, reference, same_text, start_of
 
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _TAB = b'"\\,: \t'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
 _LOOKAHEAD = 256
-_ONES = 0x0101010101010101
-_LOW_BITS = 0x7F * _ONES
-_BARE_BYTES = np.array([chr(char).isalnum() or chr(char) in "+-." for char in range(128)] + [False] * 128)
+_BARE_BYTES = np.array([chr(char).isalnum() or chr(char) in "+-./" for char in range(128)] + [False] * 128)
 _NULL = int.from_bytes(b"null", "little")
 _EVENTS = int.from_bytes(b'"events"', "little")
 #: For each column: its name with the closing quote, and the column that came after it last time.
@@ -52,22 +54,12 @@ def _space(text: Bytes, at: int) -> int:
 
 
 @helper
-def _at_least(eight: int, least: int) -> int:
-    """The top bit of each byte says whether that byte is at least `least`."""
-    return wrapping_add(eight & _LOW_BITS, (0x80 - least) * _ONES) | eight
-
-
-@helper
 def _string(text: Bytes, at: int) -> int:
     """From just inside the opening quote."""
     while True:
-        eight = word(text, at)
-        plain = (
-            _at_least(eight, _SPACE) & _at_least(eight ^ _QUOTE * _ONES, 1) & _at_least(eight ^ _BACKSLASH * _ONES, 1)
-        )
-        count = trailing_zeros(~(plain | _LOW_BITS)) >> 3
+        count = before_first(special_bytes(word(text, at)), special_bytes(word(text, at + 8)))
         at += count
-        if count < 8:
+        if count < 16:
             if byte(text, at) == _QUOTE:
                 return at + 1
             if byte(text, at) != _BACKSLASH:
@@ -76,13 +68,13 @@ def _string(text: Bytes, at: int) -> int:
 
 
 @helper
+def _not_numeric(eight: int) -> int:
+    return at_least(eight, ord("-")) ^ TOP_BITS | at_least(eight, _COLON)
+
+
+@helper
 def _bare(text: Bytes, start: int) -> int:
-    at, count = start, 8
-    while count == 8:
-        eight = word(text, at)
-        numeric = _at_least(eight, ord("-")) & ~_at_least(eight, _COLON)
-        count = trailing_zeros(~(numeric | _LOW_BITS)) >> 3
-        at += count
+    at = start + before_first(_not_numeric(word(text, start)), _not_numeric(word(text, start + 8)))
     while _BARE_BYTES[byte(text, at)]:
         at += 1
     return at if at > start else ~at

@@ -4,22 +4,21 @@ import math
 
 import numpy as np
 
-from routing.digits import ZEROS, put_integer
-from routing.kernel import Bytes, helper
+from processor.decode.cells import FORM_MASK, Form, at_least, before_first
+from routing.digits import EIGHT_DIGITS, ZEROS, put_integer
+from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, kernel
 from routing.machine import (
     as_word,
     byte,
     leading_zeros,
     put_byte,
     strtod,
-    trailing_zeros,
     unsigned_divide,
     unsigned_shift,
     word,
-    wrapping_add,
     wrapping_multiply,
 )
-from routing.text import NULL
+from routing.text import NULL, length_of, start_of
 from routing.times import DAY, HOUR, MINUTE, SECOND, day_number
 
 UNREAD = NULL + 1
@@ -27,8 +26,9 @@ UNREAD = NULL + 1
 _ZERO, _MINUS, _PLUS, _POINT, _COMMA, _COLON, _SLASH, _SPACE = b"0-+.,:/ "
 _LOWER = 0x20
 _FULL = 920_000_000_000_000_000  # A mantissa this large has no room for another digit.
+#: A *short* decimal has at most so many bytes beside its sign. It is held as its mantissa, and then its places.
+_SHORT, _PLACES_BITS, _PLACES_MASK = 16, 4, 15
 _ROOM_FOR_EIGHT = 10**10
-_ONES = 0x0101010101010101
 _POWERS = np.array([10**n for n in range(19)])
 _FLOAT_POWERS = np.array([10.0**n for n in range(23)])
 _MONTH_DAYS = np.array([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
@@ -42,15 +42,83 @@ def _digit(text: Bytes, at: int, end: int) -> int:
 
 
 @helper
+def _non_digits(eight: int) -> int:
+    """Of eight bytes less `ZEROS`: the top bit of each that is no digit."""
+    return at_least(eight, 10)
+
+
+@helper
+def _value(eight: int) -> int:
+    """Of eight digits, one a byte, the first in the lowest."""
+    pairs = wrapping_multiply(eight, 10 << 8 | 1) >> 8 & 0x00FF00FF00FF00FF
+    fours = wrapping_multiply(pairs, 100 << 16 | 1) >> 16 & 0x0000FFFF0000FFFF
+    return unsigned_shift(wrapping_multiply(fours, 10_000 << 32 | 1), 32)
+
+
+@helper
+def _last_bytes(count: int) -> int:
+    """A mask of so many, or of all eight."""
+    return -1 << max(64 - 8 * count, 0) if count > 0 else 0
+
+
+@helper
+def _has_only_points(eight: int, non_digits: int) -> bool:
+    ones = unsigned_shift(non_digits, 7)
+    return eight & wrapping_multiply(ones, 0xFF) == wrapping_multiply(ones, _POINT ^ _ZERO)
+
+
+@helper
+def _short_decimal(high: int, low: int, size: int) -> int:
+    """The last `size` of sixteen bytes, if they are digits with at most one point. It has no branch."""
+    high, low = (high ^ ZEROS) & _last_bytes(size - 8), (low ^ ZEROS) & _last_bytes(size)
+    in_high, in_low = _non_digits(high), _non_digits(low)
+    fits = _has_only_points(high, in_high) & _has_only_points(low, in_low)
+    places = (leading_zeros(in_low) + leading_zeros(in_high) * (in_low == 0)) >> 3
+    # What is before the point moves up over it.
+    low = low & _last_bytes(places) | (low << 8 | unsigned_shift(high, 56)) & ~_last_bytes(places)
+    high = high & _last_bytes(places - 8) | high << 8 & ~_last_bytes(places - 8)
+    fits &= (_non_digits(high) | _non_digits(low) == 0) & (size > (places < _SHORT)) & (size <= _SHORT)
+    return (_value(high) * EIGHT_DIGITS + _value(low)) << _PLACES_BITS | places & _PLACES_MASK if fits else UNREAD
+
+
+@kernel
+def _read_short(text: Bytes, cells: Rows, block: Rows, shorts: Ints) -> None:
+    """The arithmetic has a loop of its own, so that it is compiled to vector instructions."""
+    high, low, sizes, signs = block[0], block[1], block[2], block[3]
+    for first in range(0, len(cells), len(high)):
+        count = min(len(high), len(cells) - first)
+        for i in range(count):
+            ref = cells[first + i, 1] if cells[first + i, 0] & FORM_MASK <= Form.BARE.value else 0
+            end = start_of(ref) + length_of(ref)
+            high[i], low[i] = word(text, max(end, _SHORT) - 16), word(text, max(end, _SHORT) - 8)
+            signs[i] = byte(text, start_of(ref)) == _MINUS
+            sizes[i] = (length_of(ref) - signs[i]) * (end >= _SHORT)
+        for i in range(count):
+            short = _short_decimal(high[i], low[i], sizes[i])
+            high[i] = short - 2 * (short & ~_PLACES_MASK) if signs[i] & (short != UNREAD) else short
+        for i in range(count):
+            shorts[first + i] = high[i]
+
+
+def short_decimals(text: Bytes, cells: Rows) -> Ints:
+    """For each cell, its number as `from_short` takes it, or `UNREAD`. Nearly every number is short."""
+    shorts = np.empty(len(cells), np.int64)
+    _read_short(text, cells, blank_rows(4, 264), shorts)
+    return shorts
+
+
+@helper
+def from_short(short: int) -> tuple[int, int]:
+    """What `decimal` would give."""
+    return short >> _PLACES_BITS, -(short & _PLACES_MASK)
+
+
+@helper
 def _leading_digits(text: Bytes, at: int, limit: int) -> tuple[int, int]:
     """The value of the digits at a position, and how many there are: eight at most, or the limit."""
     eight = word(text, at) ^ ZEROS
-    others = (wrapping_add(eight & 0x7F * _ONES, 0x76 * _ONES) | eight) & ~(0x7F * _ONES)
-    count = min(trailing_zeros(others) >> 3, limit)
-    eight = eight << 32 - 4 * count << 32 - 4 * count
-    pairs = wrapping_multiply(eight, 10 << 8 | 1) >> 8 & 0x00FF00FF00FF00FF
-    fours = wrapping_multiply(pairs, 100 << 16 | 1) >> 16 & 0x0000FFFF0000FFFF
-    return unsigned_shift(wrapping_multiply(fours, 10_000 << 32 | 1), 32), count
+    count = min(before_first(_non_digits(eight), -1), limit)
+    return _value(eight << 32 - 4 * count << 32 - 4 * count), count
 
 
 @helper
@@ -72,13 +140,6 @@ def decimal(text: Bytes, at: int, end: int, comma: bool) -> tuple[int, int]:
     """A number as mantissa * 10**exponent, to 18 digits or so. With `comma`, that may stand for the point."""
     negative = byte(text, at) == _MINUS
     start = at + (negative | (byte(text, at) == _PLUS))
-    # Nearly every number is two short runs of digits, with a point between them or nothing.
-    head, size = _leading_digits(text, start, max(end - start, 0))
-    pointed = byte(text, start + size) == _POINT and start + size < end
-    tail, tail_size = _leading_digits(text, start + size + pointed, max(end - start - size - pointed, 0))
-    if size and start + size + pointed + tail_size == end:
-        mantissa = head * _POWERS[tail_size] + tail
-        return -mantissa if negative else mantissa, -tail_size * pointed
     at, mantissa, exponent = _add_digits(text, min(start, end), end, 0)
     count = max(at - start, 0)
     if at < end and (byte(text, at) == _POINT or (comma and byte(text, at) == _COMMA)):

@@ -9,26 +9,40 @@ import orjson
 
 from actors.changes import Change, Op
 from processor.sinks.output import Channel
-from routing.digits import EIGHT_DIGITS, ZEROS, digits, put_decimal, put_integer
-from routing.kernel import Bytes, Floats, Ints, Rows, helper, kernel
-from routing.machine import as_float, byte, put_byte, put_word, unsigned_divide, word
+from routing.digits import ZEROS, digits, put_decimal, put_integer
+from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, kernel
+from routing.machine import PADDING, as_float, as_word, put_byte, put_word, unsigned_divide, word
 from routing.runs import prefetch_next
 from routing.schema import Kind, Schema
-from routing.text import NO_TEXT, NULL, RAW, HeapWriter, heap_of, length_of, new_heap, put_text, start_of
-from routing.times import FIRST_TIME, SECOND, put_datetime, rfc3339
+from routing.text import (
+    NO_TEXT,
+    NULL,
+    RAW,
+    HeapWriter,
+    heap_of,
+    length_of,
+    lengths,
+    new_heap,
+    put_text,
+    spanning,
+    start_of,
+)
+from routing.times import BEGINNING, DAY, SECOND, put_clock, put_date, rfc3339
 
 #: How every line begins. `entity` is as it is spelt there, and absent from a global mark.
 ROW_HEAD = re.compile(
     rb'\{(?:"stream":"\w+",)?(?:"op":"(?P<op>\w+)",(?:"rev":\d+,)?)?(?:"entity":(?P<entity>"[^"\\]*(?:\\.[^"\\]*)*"|null))?'
 )
 
-_QUOTE, _COMMA, _CLOSE_ARRAY, _T = b'",]T'
+_QUOTE, _COMMA, _MINUS, _T = b'",-T'
 _NULL, _END = (int.from_bytes(text, "little") for text in (b"null", b"}\n"))
 _MICROS = int.from_bytes(b".\0\0\0\0\0\0Z", "little")
-#: For each column: its `Kind`, whether a null is left out, its name as written, and where its `choices` begin.
-_KIND, _OPTIONAL, _LABEL, _CHOICES = range(4)
+#: For each column: its `Kind`, whether a null is left out, its name as written, and its place in
+#: `numbers` or else where its `choices` begin.
+_KIND, _OPTIONAL, _LABEL, _PLACE = range(4)
 _LONGEST_VALUE = len('"2013-01-01T00:00:00.000000Z"')
-_SHORT_BELOW = 1e7
+_DATE_BYTES = len("2013-01-01")
+_LONG, _EXPONENT = -1, 0x7FF << 52
 
 
 class _Layout(NamedTuple):
@@ -36,6 +50,8 @@ class _Layout(NamedTuple):
     labels: Bytes
     #: The values of the columns that have few, as written.
     choices: Ints
+    #: The columns of floats, each with its `Kind`.
+    numbers: Rows
     #: The most bytes that a row can take, beside its head and its text.
     longest: int
 
@@ -51,28 +67,42 @@ def _put_short(out: Bytes, at: int, heap: Bytes, start: int, length: int) -> int
     return at + length
 
 
-@helper
-def _units(value: float) -> int:
-    """The size of a number in units of 10**-8 if that spells it exactly, as it does most that were read, or -1."""
-    if not abs(value) < _SHORT_BELOW:
-        return -1
-    units = int(abs(value) * EIGHT_DIGITS + 0.5)
-    return units if units / EIGHT_DIGITS == abs(value) else -1
-
-
 @kernel
-def _survey(rows: Rows, starts: Ints, stops: Ints, names: Ints, columns: Rows, long: Floats) -> tuple[int, int]:
-    """Lists the numbers that need many digits. Returns how many, and the size of the names to be written."""
-    count = size = 0
+def _spell_numbers(rows: Rows, starts: Ints, stops: Ints, numbers: Rows, wholes: Rows, fractions: Rows) -> int:
+    """The digits of each of `numbers`, a column at a time, so that it is compiled to vector instructions.
+
+    Returns how many need more than eight on either side of the point. Those have `_LONG`, and then their value.
+    """
+    count = long = 0
     for run in range(len(starts)):
-        size += (stops[run] - starts[run]) * length_of(names[run])
-        for row in range(starts[run], stops[run] if len(long) else 0):
-            for column in range(len(columns)):
-                value = as_float(rows[row, column])
-                if columns[column, _KIND] == Kind.NUMBER.value and np.isfinite(value) and _units(value) < 0:
-                    long[count] = value
-                    count += 1
-    return count, size
+        prefetch_next(rows, starts, stops, run)
+        for row in range(starts[run], stops[run]):
+            for place in range(len(numbers)):
+                fractions[place, count] = rows[row, numbers[place, 0]]
+            count += 1
+    for place in range(len(numbers)):
+        rounds, before, after = numbers[place, 1] == Kind.METRES.value, wholes[place], fractions[place]
+        scale, limit = (1e3, 1e8) if rounds else (1e8, 1e7)
+        for i in range(count):
+            size = abs(as_float(after[i]))
+            units = np.floor(size * scale + 0.5)
+            rounded = units / scale if rounds & (units < np.inf) else size
+            is_long = ((units / scale != rounded) | (rounded >= limit)) & (size < np.inf)
+            whole = np.floor(rounded) if rounded < limit else 0.0
+            fraction = (units - whole * scale) * (1e8 / scale) if rounded < limit else 0.0
+            before[i] = _LONG if is_long else digits(int(whole))
+            after[i] = as_word(rounded) if is_long else digits(int(fraction))
+            long += is_long
+    return long
+
+
+@helper
+def _put_time(out: Bytes, at: int, since_midnight: int) -> int:
+    seconds = unsigned_divide(since_midnight, SECOND)
+    put_byte(out, at, _T)
+    at = put_clock(out, at + 1, seconds)
+    put_word(out, at, digits((since_midnight - seconds * SECOND) * 10) | ZEROS & 0x00FFFFFFFFFFFF00 | _MICROS)
+    return at + 8
 
 
 @kernel
@@ -88,11 +118,13 @@ def _encode(
     columns: Rows,
     labels: Bytes,
     choices: Ints,
+    wholes: Rows,
+    fractions: Rows,
     long: Bytes,
     out: Bytes,
 ) -> int:
-    """Returns the size, or -1 if a number needs many digits and `long` is not a JSON array of all such."""
-    at, next_long = 0, 1
+    """A number that is `_LONG` has a reference to its text in `long`. Returns the size."""
+    at, count, midnight, dated_at = 0, 0, BEGINNING, 0
     for run in range(len(starts)):
         prefetch_next(rows, starts, stops, run)
         for row in range(starts[run], stops[run]):
@@ -106,8 +138,7 @@ def _encode(
                 at += 1
             for column in range(len(columns)):
                 kind, label, value = columns[column, _KIND], columns[column, _LABEL], rows[row, column]
-                number = as_float(value)
-                null = not np.isfinite(number) if kind >= Kind.NUMBER.value else value == NULL
+                null = value & _EXPONENT == _EXPONENT if kind >= Kind.NUMBER.value else value == NULL
                 if null and columns[column, _OPTIONAL]:
                     continue
                 at = _put_short(out, at, labels, start_of(label), length_of(label))
@@ -115,53 +146,52 @@ def _encode(
                     put_word(out, at, _NULL)
                     at += 4
                 elif kind >= Kind.NUMBER.value:
-                    if kind == Kind.NUMBER.value:
-                        units = _units(number)
-                        whole = unsigned_divide(units, EIGHT_DIGITS)
-                        fraction = units - whole * EIGHT_DIGITS
+                    whole, fraction = wholes[columns[column, _PLACE], count], fractions[columns[column, _PLACE], count]
+                    if whole != _LONG:
+                        at = put_decimal(out, at, as_float(value) < 0, whole, fraction)
                     else:
-                        units = int(abs(number) * 1000 + 0.5)
-                        whole = unsigned_divide(units, 1000)
-                        fraction = (units - whole * 1000) * 100_000
-                    if units >= 0:
-                        at = put_decimal(out, at, number < 0, whole, fraction)
-                        continue
-                    if not byte(long, 0):
-                        return -1
-                    while byte(long, next_long) not in (_COMMA, _CLOSE_ARRAY):
-                        put_byte(out, at, byte(long, next_long))
-                        at, next_long = at + 1, next_long + 1
-                    next_long += 1
+                        put_byte(out, at, _MINUS)
+                        at = _put_short(out, at + (value < 0), long, start_of(fraction), length_of(fraction))
                 elif kind == Kind.INTEGER.value:
                     at = put_integer(out, at, value)
                 elif kind == Kind.LABEL.value:
-                    at = put_text(out, at, labels, choices[columns[column, _CHOICES] + value])
+                    at = put_text(out, at, labels, choices[columns[column, _PLACE] + value])
                 elif kind == Kind.TEXT.value and value & RAW:
                     at = put_text(out, at, text, value)
                 else:
                     put_byte(out, at, _QUOTE)
                     if kind == Kind.TEXT.value:
                         at = put_text(out, at + 1, text, value)
+                    elif 0 <= value - midnight < DAY:
+                        at = _put_time(out, _put_short(out, at + 1, out, dated_at, _DATE_BYTES), value - midnight)
                     else:
-                        at = put_datetime(out, at + 1, value, _T)
-                        micros = value - FIRST_TIME - unsigned_divide(value - FIRST_TIME, SECOND) * SECOND
-                        put_word(out, at, digits(micros * 10) | ZEROS & 0x00FFFFFFFFFFFF00 | _MICROS)
-                        at += 8
+                        midnight, dated_at = value - value % DAY, at + 1
+                        at = _put_time(out, put_date(out, dated_at, value // DAY), value - midnight)
                     put_byte(out, at, _QUOTE)
                     at += 1
             put_word(out, at, _END)
-            at += 2
+            at, count = at + 2, count + 1
     return at
 
 
 @functools.lru_cache(64)
 def _layout(schema: Schema, width: int) -> _Layout:
-    heap, rows, choices = HeapWriter(), [], list[int]()
-    for column in schema.columns[:width]:
-        rows.append((column.kind, column.optional, heap.add(b",%s:" % orjson.dumps(column.name)), len(choices)))
+    heap, rows, choices, numbers = HeapWriter(), [], list[int](), list[tuple[int, int]]()
+    for at, column in enumerate(schema.columns[:width]):
+        place = len(numbers if column.kind >= Kind.NUMBER else choices)
+        rows.append((column.kind, column.optional, heap.add(b",%s:" % orjson.dumps(column.name)), place))
         choices += [heap.add(orjson.dumps(label)) for label in column.labels]
-    labels = heap.finish()
-    return _Layout(np.array(rows, np.int64), labels, np.array(choices, np.int64), len(labels) + width * _LONGEST_VALUE)
+        numbers += [(at, column.kind)] if column.kind >= Kind.NUMBER else []
+    labels, tables = heap.finish(), (np.array(choices, np.int64), np.array(numbers, np.int64).reshape(-1, 2))
+    return _Layout(np.array(rows, np.int64), labels, *tables, len(labels) + width * _LONGEST_VALUE)
+
+
+def _spell_long(wholes: Rows, fractions: Rows) -> Bytes:
+    long = wholes == _LONG
+    text = heap_of(orjson.dumps(fractions[long].view(np.float64), option=orjson.OPT_SERIALIZE_NUMPY))
+    edges = np.concatenate(([0], np.flatnonzero(text == _COMMA), [len(text) - PADDING - 1]))
+    fractions[long] = spanning(edges[:-1] + 1, edges[1:])
+    return text
 
 
 def row_head(channel: Channel, op: Op, rev: int) -> dict[str, str | int]:
@@ -188,17 +218,14 @@ def encode(change: Change, channel: Channel, rev: int) -> Bytes:
     runs = change.runs
     layout = _layout(runs.schema, runs.schema.key if change.op is Op.RETRACT else len(runs.schema.shown))
     head = orjson.dumps(row_head(channel, change.op, rev) | {"entity": ""})[:-2]
-    spans, count = (runs.rows, runs.starts, runs.stops), runs.total
-    names_size = _survey(*spans, change.names, layout.columns, np.empty(0))[1]
-    out = new_heap(count * (len(head) + layout.longest) + names_size + runs.text_size())
-
-    def attempt(long: Bytes) -> int:
-        return _encode(
-            *spans, runs.text, change.names, change.name_text, heap_of(head), len(head), *layout[:3], long, out
+    spans, sizes = (runs.rows, runs.starts, runs.stops), runs.sizes
+    count = int(sizes.sum())
+    spelt = blank_rows(len(layout.numbers), count), blank_rows(len(layout.numbers), count)
+    long = _spell_long(*spelt) if _spell_numbers(*spans, layout.numbers, *spelt) else NO_TEXT
+    out = new_heap(count * (len(head) + layout.longest) + int(sizes @ lengths(change.names)) + runs.text_size())
+    names, heads = (change.names, change.name_text), (heap_of(head), len(head))
+    return out[
+        : _encode(
+            *(*spans, runs.text, *names, *heads, layout.columns, layout.labels, layout.choices, *spelt, long, out)
         )
-
-    if (size := attempt(NO_TEXT)) < 0:
-        long = np.empty(count * len(layout.columns))
-        long = long[: _survey(*spans, change.names, layout.columns, long)[0]]
-        size = attempt(heap_of(orjson.dumps(long, option=orjson.OPT_SERIALIZE_NUMPY)))
-    return out[:size]
+    ]
