@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from actors.shard import Shard
 
 _T = TypeVar("_T")
-MAILBOX_SIZE = 4
+MAILBOX_SIZE = 3
 
 
 class Reply(NamedTuple, Generic[_T]):

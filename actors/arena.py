@@ -3,9 +3,9 @@
 import numpy as np
 
 from actors.entities import Entities
-from actors.registers import RESERVE
 from routing.kernel import Ints, Rows, blank_rows, helper, kernel
 from routing.machine import PADDING, prefetch
+from routing.memory import reserve
 from routing.runs import Runs, Selection, ahead, find_time, move_rows, prefetch_row
 from routing.schema import Schema
 from routing.text import NO_TEXT, adopt_text, new_heap
@@ -117,7 +117,7 @@ class Arena:
     def __init__(self, schema: Schema, entities: Entities) -> None:
         self._schema, self._entities = schema, entities
         self._blocks = entities.register((0,) * (_LAST + 1))
-        #: The rows are the beginning of the space. Fresh memory is slow to touch, so the same is used again.
+        #: The rows are the beginning of the space.
         self._rows = self._space = blank_rows(0, schema.width)
         self._top = self._touched = 0
         self._text, self._used = NO_TEXT, 0
@@ -173,9 +173,9 @@ class Arena:
         housed = np.flatnonzero(blocks[:, _LIMIT])
         self._touched = max(self._touched, self._top)
         self._top = _close_up(self._rows, blocks, housed[blocks[housed, _BASE].argsort()])
-        size = self._top + max(self._top // 2, len(blocks) // 4, _LEAST_ROWS) + spare
+        size = self._top + max(self._top // 4, len(blocks) // 4, _LEAST_ROWS) + spare
         if size > len(self._space) or 3 * size < self._touched:
-            self._space, self._touched = blank_rows(RESERVE * size, self._schema.width), 0
+            self._space, self._touched = reserve(size, self._schema.width), 0
             self._space[: self._top] = self._rows[: self._top]
         self._rows = self._space[:size]
 

@@ -88,7 +88,7 @@ def _intern(
 ) -> tuple[int, int, int]:
     """Numbers the records' entities until it runs out of room. Returns how many, and the new `count` and `used`."""
     for i in range(len(rows)):
-        prefetch_row(records, ahead(rows, i + 8))
+        prefetch_row(records, ahead(rows, i + 16))
         prefetch(text, start_of(records[ahead(rows, i), ENTITY]))
         name, name_hash = records[rows[i], ENTITY], records[rows[i], HASH]
         slot = _probe(table, hashes, names, heap, text, name, name_hash)

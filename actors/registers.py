@@ -11,11 +11,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from routing.kernel import Bytes, Ints, Rows, blank_rows, kernel
 from routing.machine import put_word, trailing_zeros, word
+from routing.memory import reserve
 from routing.runs import Selection
 from routing.text import RAW, new_heap, reference, start_of
 
-#: So many times the room that is needed is set aside, which costs no memory until it is used.
-RESERVE = 4
 _SLICE_ENTITIES = 5000
 
 
@@ -42,7 +41,7 @@ class Register:
             self._words = as_strided(self.initial, (capacity, *shape), (0, *self.initial.strides))
             return
         if capacity > len(self._space):
-            self._space = np.zeros((RESERVE * capacity, *shape), np.int64)
+            self._space = reserve(capacity, *shape)
             self._space[:before] = self._words
         self._words = self._space[:capacity]
         if self.initial.any():

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import io
 import logging
 import os
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import uvloop
 
+from processor import runtime
 from routing.errors import OperatorError, SettingsError, TarryError
 
 if TYPE_CHECKING:
@@ -25,14 +25,11 @@ if TYPE_CHECKING:
 _log = logging.getLogger("tarry")
 _T = TypeVar("_T")
 _INTERRUPTED = 130
-#: More than a batch of messages or requests has alive, so that the collector seldom looks through those.
-_YOUNG_OBJECTS = 100_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that spin and are never used.
-    gc.disable()  # Imports make many objects and no garbage.
+    runtime.before_imports()
     logging.basicConfig(
         format="%(message)s" if options.command in (_replay, _export, _check, _inspect) else "%(asctime)s %(message)s"
     )
@@ -128,9 +125,7 @@ def _until_signalled(work: Callable[[asyncio.Event], Coroutine[Any, Any, _T]]) -
             loop.add_signal_handler(number, lambda: os._exit(_INTERRUPTED) if stop.is_set() else stop.set())
         return await work(stop)
 
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
-    gc.enable()
+    runtime.after_imports()
     return uvloop.run(run())
 
 
@@ -186,7 +181,7 @@ def _export(options: argparse.Namespace) -> int:
             span |= {} if text is None else {bound: read_moment(text)}
         except ValueError as error:
             raise SettingsError(f"{text!r} {error}.") from None
-    gc.enable()
+    runtime.after_imports()
     offload = OffloadSettings(to=options.out, format=options.format, streams=options.streams, final=options.final)
     print(Export(settings, make_setup(settings, (), provisional=True), offload, **span).run(threading.Event()))
     return 0

@@ -18,7 +18,7 @@ from routing.text import NO_TEXT, NULL, adopt_text, new_heap, text_size
 #: Which runs, or which entities.
 Selection = Ints | Flags | slice
 ALL = slice(None)
-_AHEAD = 8
+_AHEAD = 16
 _SCANNED = 24
 _LINE_BYTES, _PREFETCHED_BYTES = 64, 1024
 

@@ -224,8 +224,7 @@ def encode(change: Change, channel: Channel, rev: int) -> Bytes:
     long = _spell_long(*spelt) if _spell_numbers(*spans, layout.numbers, *spelt) else NO_TEXT
     out = new_heap(count * (len(head) + layout.longest) + int(sizes @ lengths(change.names)) + runs.text_size())
     names, heads = (change.names, change.name_text), (heap_of(head), len(head))
-    return out[
-        : _encode(
-            *(*spans, runs.text, *names, *heads, layout.columns, layout.labels, layout.choices, *spelt, long, out)
-        )
-    ]
+    tables = layout.columns, layout.labels, layout.choices
+    size = _encode(*(*spans, runs.text, *names, *heads, *tables, *spelt, long, out))
+    out.resize(size, refcheck=False)  # It may wait for its sink, and about half of it is spare.
+    return out
