@@ -50,9 +50,10 @@ def _find(rows: Rows, block: Ints, time: int) -> int:
 @kernel
 def _window(rows: Rows, blocks: Rows, entities: Ints, low: Ints, high: Ints, starts: Ints, stops: Ints) -> None:
     for i in range(len(entities)):
-        block, later = blocks[entities[i]], blocks[ahead(entities, i)]
-        starts[i] = stops[i] = block[_STOP]
+        starts[i] = stops[i] = 0
         if low[i] < high[i]:
+            block, later = blocks[entities[i]], blocks[ahead(entities, i)]
+            prefetch_row(blocks, ahead(entities, i, 2))
             _prefetch_near(rows, later, ahead(low, i))
             _prefetch_near(rows, later, ahead(high, i))
             starts[i], stops[i] = _find(rows, block, low[i]), _find(rows, block, high[i])
@@ -75,13 +76,14 @@ def _replace(
     """Works until it runs out of room. Returns how many entities are done, and the new top."""
     for i in range(len(entities)):
         block, added = blocks[entities[i]], stops[i] - starts[i]
+        prefetch_row(blocks, ahead(entities, i, 2))
         prefetch_row(rows, blocks[ahead(entities, i), _STOP])
         start = block[_START]
         kept = _find(rows, block, since[i]) - start
         size = kept + added
         if start + size > block[_LIMIT]:
             if size + (kept >> 3) > block[_LIMIT] - block[_BASE]:
-                capacity = size + (kept >> 1)
+                capacity = size + (kept + 1 >> 1)
                 if top + capacity > len(rows):
                     return i, top
                 block[_BASE], block[_LIMIT] = top, top + capacity
@@ -100,10 +102,11 @@ def _replace(
 def _close_up(rows: Rows, blocks: Rows, order: Ints) -> int:
     """Moves the blocks down in order, and leaves each a little room. Returns the new top."""
     top = 0
-    for entity in order:
-        block = blocks[entity]
+    for i in range(len(order)):
+        block = blocks[order[i]]
+        prefetch_row(blocks, ahead(order, i, 2))
         size = block[_STOP] - block[_START]
-        capacity = min(size + (size >> 2), block[_LIMIT] - block[_BASE])
+        capacity = min(size + (size + 2 >> 1) * (size > 0), block[_LIMIT] - block[_BASE])
         move_rows(rows, top, rows, block[_START], size)
         base = top if size else 0
         block[_BASE], block[_START], block[_STOP], block[_LIMIT] = base, base, base + size, base + capacity
@@ -173,7 +176,7 @@ class Arena:
         housed = np.flatnonzero(blocks[:, _LIMIT])
         self._touched = max(self._touched, self._top)
         self._top = _close_up(self._rows, blocks, housed[blocks[housed, _BASE].argsort()])
-        size = self._top + max(self._top // 4, len(blocks) // 4, _LEAST_ROWS) + spare
+        size = self._top + max(self._top // 3, len(blocks) // 4, _LEAST_ROWS) + spare
         if size > len(self._space) or 3 * size < self._touched:
             self._space, self._touched = reserve(size, self._schema.width), 0
             self._space[: self._top] = self._rows[: self._top]

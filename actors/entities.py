@@ -15,7 +15,7 @@ from checkpoints.shelf import Shelf
 from routing.kernel import Bytes, Ints, Rows, helper, ints, kernel
 from routing.machine import PADDING, prefetch
 from routing.records import ENTITY, HASH
-from routing.runs import Runs, Selection, ahead, prefetch_row
+from routing.runs import Runs, Selection, ahead
 from routing.schema import Column, Kind, Schema, columns
 from routing.slots import SLOT_BITS, owners
 from routing.text import NULL, adopt_text, length_of, new_heap, put_text, reference, same_text, start_of, text_size
@@ -87,9 +87,15 @@ def _intern(
     out: Ints,
 ) -> tuple[int, int, int]:
     """Numbers the records' entities until it runs out of room. Returns how many, and the new `count` and `used`."""
+    mask = len(table) - 1
     for i in range(len(rows)):
-        prefetch_row(records, ahead(rows, i + 16))
-        prefetch(text, start_of(records[ahead(rows, i), ENTITY]))
+        prefetch(records, 8 * records.shape[1] * ahead(rows, i, 5))
+        prefetch(text, start_of(records[ahead(rows, i, 3), ENTITY]))
+        prefetch(table, 8 * (records[ahead(rows, i, 3), HASH] & mask))
+        likely = table[records[ahead(rows, i, 2), HASH] & mask]
+        prefetch(hashes, 8 * likely)
+        prefetch(names, 8 * likely)
+        prefetch(heap, start_of(names[max(table[records[ahead(rows, i), HASH] & mask], 0)]))
         name, name_hash = records[rows[i], ENTITY], records[rows[i], HASH]
         slot = _probe(table, hashes, names, heap, text, name, name_hash)
         entity = table[slot]

@@ -20,7 +20,7 @@ from actors.arena import Arena
 from actors.entities import Entities
 from checkpoints.segments import Segment
 from checkpoints.shelf import Shelf
-from routing.kernel import Ints, Rows, ints, kernel
+from routing.kernel import Ints, Rows, blank_rows, ints, kernel
 from routing.runs import ALL, Runs, Selection, join
 from routing.schema import Schema
 from routing.times import BEGINNING, HOUR, NEVER
@@ -40,6 +40,19 @@ def _note_change(
         start = rows[starts[i], 0] if end[entity] == BEGINNING else min(since[i], end[entity])
         hot_from[entity], dirty_from[entity] = min(hot_from[entity], start), min(dirty_from[entity], start)
         end[entity] = max(start, BEGINNING + 1) if empty else rows[stops[i] - 1, 0] + 1
+
+
+@kernel
+def _cold_ranges(entities: Ints, low: Ints, high: Ints, kept_from: Ints, hot_from: Ints, end: Ints, out: Rows) -> int:
+    """Lists the places of the entities that may have rows of their range on the shelf, and from and to when."""
+    count = 0
+    for i in range(len(entities)):
+        entity = entities[i]
+        if low[i] < high[i] and low[i] < hot_from[entity]:
+            since, until = max(low[i], kept_from[entity]), min(high[i], hot_from[entity], end[entity])
+            out[0, count], out[1, count], out[2, count] = i, since, until
+            count += since < until
+    return count
 
 
 class Log:
@@ -145,13 +158,11 @@ class Log:
         """The range's rows on the shelf, newest first. With `once`, only each entity's newest piece."""
         if not self.shelf.segments:
             return
-        low = np.maximum(low, self.kept_from[entities])
-        high = np.minimum(high, np.minimum(self._hot_from[entities], self.end[entities]))
-        wanted = np.flatnonzero(low < high)
-        if not len(wanted):
+        ranges, times = blank_rows(3, len(entities)), (self.kept_from[ALL], self._hot_from[ALL], self.end[ALL])
+        if not (count := _cold_ranges(entities, low, high, *times, ranges)):
             return
-        high = high[wanted]
-        for which, _, runs in self.shelf.scan(self._entities.keys[entities[wanted]], low[wanted], high):
+        wanted, low, high = ranges[:, :count]
+        for which, _, runs in self.shelf.scan(self._entities.keys[entities[wanted]], low, high):
             if runs.total:
                 if once:
                     high[which[runs.sizes > 0]] = BEGINNING

@@ -70,6 +70,8 @@ class Shard:
             yield from self._restate(entry.after)
         if floors == CLOSED and "latest" in self.plan.finals:
             yield from self.pipeline.all_latest(Op.FINAL)
+        if floors == CLOSED and not self.plan.provisional:  # A finished replay is never resumed.
+            self.tables.discard()
         return Report(findings, watermarks, self.size, side_rows)
 
     @property

@@ -1,6 +1,7 @@
 """All of a shard's tables together: writing them out, and keeping them within a budget of memory."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from actors.log import Log
 from checkpoints import manifest
 from checkpoints.segments import SegmentStore
 from routing.kernel import Ints
-from routing.runs import bounded
+from routing.runs import ALL, bounded
 from routing.schema import Schema
 
 Table = Entities | Log | Dormant
@@ -53,6 +54,12 @@ class Tables:
         self.entities.remove(entities)
         for log in self._families[""][1]:
             log.arena.shrink()
+
+    def discard(self) -> None:
+        """Leaves the next checkpoint with nothing to write or to keep. No step may follow."""
+        self.entities.dirty[ALL] = 0
+        for table in self.by_name().values():
+            table.shelf = replace(table.shelf, segments=())
 
     @property
     def memory(self) -> int:

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from routing.kernel import Bytes, Rows
+from routing.kernel import Bytes, Ints, Rows
 
 PADDING = 32
 
@@ -78,7 +78,7 @@ put_word = cast(
 #: move(target, to, source, at, count), all in bytes. The ranges may overlap.
 move = cast(Callable[[Bytes | Rows, int, Bytes | Rows, int, int], None], _operation(types.none, _move))
 #: prefetch(array, byte) starts fetching memory that will soon be needed. Any address is harmless.
-prefetch = cast(Callable[[Bytes | Rows, int], None], _operation(types.none, _prefetch))
+prefetch = cast(Callable[[Bytes | Ints | Rows, int], None], _operation(types.none, _prefetch))
 #: The C library's correctly rounded reading of a number that ends in a zero byte.
 strtod = cast(Callable[[Bytes], float], _operation(types.float64, _strtod))
 

@@ -18,7 +18,7 @@ from routing.text import NO_TEXT, NULL, adopt_text, new_heap, text_size
 #: Which runs, or which entities.
 Selection = Ints | Flags | slice
 ALL = slice(None)
-_AHEAD = 16
+_AHEAD = 8
 _SCANNED = 24
 _LINE_BYTES, _PREFETCHED_BYTES = 64, 1024
 
@@ -59,9 +59,9 @@ def prefetch_next(rows: Rows, starts: Ints, stops: Ints, run: int) -> None:
 
 
 @helper
-def ahead(items: Ints, at: int) -> int:
-    """The item far enough after `at` that memory fetched for it now arrives in time."""
-    return int(items[min(at + _AHEAD, len(items) - 1)])
+def ahead(items: Ints, at: int, stages: int = 1) -> int:
+    """The item far enough after `at` that memory fetched for it now arrives in time, or that for what it leads to."""
+    return int(items[min(at + stages * _AHEAD, len(items) - 1)])
 
 
 @helper
