@@ -1,8 +1,8 @@
-"""The actor that owns a shard: a task with a bounded mailbox, whose work runs off the loop on one thread."""
+"""The actor that owns a shard: a task with a bounded mailbox, whose work runs off the loop."""
 
 import asyncio
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from actors.shard import Shard
@@ -27,12 +27,22 @@ def _advance(replies: Generator[_T, None, _T]) -> Reply[_T]:
         return Reply(end.value, True)
 
 
-class Actor:
-    """Messages are handled whole, in the order sent. Any error ends `run`: a shard is never half right."""
+class _Message(NamedTuple):
+    work: Work[Any]
+    replies: asyncio.Queue[Reply[Any]]
+    light: bool
 
-    def __init__(self, number: int, build: Callable[[], Shard]) -> None:
-        self._number, self._build = number, build
-        self._mailbox: asyncio.Queue[tuple[Work[Any], asyncio.Queue[Reply[Any]]]] = asyncio.Queue(MAILBOX_SIZE)
+
+class Actor:
+    """Messages are handled whole, in the order sent. Any error ends `run`: a shard is never half right.
+
+    Each actor has a thread. *Light* work is nearly all Python, and would only fight for the GIL there, so the
+    actors take turns with it on one `shared` thread.
+    """
+
+    def __init__(self, number: int, build: Callable[[], Shard], shared: Executor) -> None:
+        self._number, self._build, self._shared = number, build, shared
+        self._mailbox: asyncio.Queue[_Message] = asyncio.Queue(MAILBOX_SIZE)
 
     @property
     def waiting(self) -> int:
@@ -44,17 +54,17 @@ class Actor:
         with ThreadPoolExecutor(1, f"shard-{self._number}") as thread:
             shard = await loop.run_in_executor(thread, self._build)
             while True:
-                work, replies = await self._mailbox.get()
+                work, replies, light = await self._mailbox.get()
                 started, last = work(shard), False
                 while not last:
-                    reply = await loop.run_in_executor(thread, _advance, started)
+                    reply = await loop.run_in_executor(self._shared if light else thread, _advance, started)
                     await replies.put(reply)
                     last = reply.last
 
-    async def tell(self, work: Work[_T]) -> asyncio.Queue[Reply[_T]]:
+    async def tell(self, work: Work[_T], *, light: bool = False) -> asyncio.Queue[Reply[_T]]:
         """Waits for room in the mailbox. The actor in turn waits for its replies to be taken."""
         replies: asyncio.Queue[Reply[_T]] = asyncio.Queue(1)
-        await self._mailbox.put((work, replies))
+        await self._mailbox.put(_Message(work, replies, light))
         return replies
 
     async def send(self, function: Callable[[Shard], _T]) -> asyncio.Queue[Reply[_T]]:

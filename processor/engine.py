@@ -45,6 +45,8 @@ _T = TypeVar("_T")
 _JOURNAL_BYTES = 256 << 20
 #: An erasure brings it forward too, but leaves readers of the event stream the time to see its notice.
 _ERASURE_SECONDS = 3.0
+#: A step with fewer records for each shard spends most of its time in Python.
+_LIGHT_RECORDS = 1500
 #: Each lane counts arrivals from a number of its own, so that they name records across a cluster.
 _LANE_SHIFT = 44
 
@@ -53,9 +55,16 @@ class Engine:
     """Made by `running`."""
 
     def __init__(
-        self, setup: Setup, folder: StateFolder, manifest: Manifest, tasks: asyncio.TaskGroup, threads: Executor
+        self,
+        setup: Setup,
+        folder: StateFolder,
+        manifest: Manifest,
+        tasks: asyncio.TaskGroup,
+        threads: Executor,
+        light: Executor,
     ) -> None:
         self.setup, self._folder, self._tasks, self._threads = setup, folder, tasks, threads
+        self._light_thread = light
         self.router = Router(manifest.progress, setup.rules, setup.side_lateness)
         self.publisher = Publisher(setup, manifest, threads)
         self.actors: list[Actor] = []
@@ -190,8 +199,9 @@ class Engine:
         shares, channels = route(entry.batch, len(self.actors)), self.publisher.channels()
         if entry.side:  # Every shard takes all of it, and the first gives the verdicts.
             shares = [np.concatenate(shares), *(share[:0] for share in shares[1:])]
+        light = len(entry.batch) < _LIGHT_RECORDS * len(self.actors) and not (entry.sweep or entry.side)
         replies = [
-            await actor.tell(functools.partial(deliver, entry=entry, rows=rows, channels=channels))
+            await actor.tell(functools.partial(deliver, entry=entry, rows=rows, channels=channels), light=light)
             for actor, rows in zip(self.actors, shares, strict=True)
         ]
         step = Step(entry, shares, replies, asyncio.get_running_loop().create_future())
@@ -253,7 +263,10 @@ class Engine:
 
     async def _start_actors(self, manifest: Manifest) -> None:
         build, count = functools.partial(Shard, self.setup.plan, self._folder.store), len(manifest.shards)
-        self.actors = [Actor(n, functools.partial(build, tables, n, count)) for n, tables in enumerate(manifest.shards)]
+        self.actors = [
+            Actor(n, functools.partial(build, tables, n, count), self._light_thread)
+            for n, tables in enumerate(manifest.shards)
+        ]
         self._actor_tasks = [self.spawn(actor.run()) for actor in self.actors]
         self.publisher.watermarks = manifest.watermarks
         self.publisher.sizes = [await actor.ask(lambda shard: shard.size) for actor in self.actors]
@@ -292,8 +305,9 @@ async def running(setup: Setup, folder: StateFolder, outputs: list[Output]) -> A
         for output in outputs:
             closing.callback(output.close)
         threads = closing.enter_context(ThreadPoolExecutor(thread_name_prefix="io"))
+        light = closing.enter_context(ThreadPoolExecutor(1, "light"))
         async with task_group() as tasks:
-            engine = Engine(setup, folder, manifest, tasks, threads)
+            engine = Engine(setup, folder, manifest, tasks, threads, light)
             publishing = engine.spawn(engine.publisher.run())
             await engine._recover(manifest, outputs)
             yield engine
