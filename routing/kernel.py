@@ -1,8 +1,8 @@
 """How Tarry's Python becomes machine code.
 
 A `kernel` is called from Python. It is compiled on import for the one signature that its annotations
-give, cached on disk, and runs without the GIL. A `helper` is called only from kernels. Neither may
-allocate: callers pass the output arrays in, and so no reference is counted inside a loop. Neither
+give, cached on disk, and runs without the GIL if it takes an array. A `helper` is called only from kernels.
+Neither may allocate: callers pass the output arrays in, and so no reference is counted inside a loop. Neither
 may use a negative index, or `:=`, which numba can fail to type.
 """
 
@@ -109,12 +109,12 @@ def kernel(function: _Function) -> _Function:
     hints = get_type_hints(function, include_extras=True)
     del hints["return"]
     signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
-    settings = vars(config)
+    has_arrays, settings = not _SCALARS.keys() >= {*hints.values()}, vars(config)
     theirs = settings["CACHE_LOCATOR_CLASSES"]
     settings["CACHE_LOCATOR_CLASSES"] = ",".join(f"{__name__}.{c.__name__}" for c in (_Chosen, _InTree, _InHome))
     try:
         with event.install_listener("numba:compile", _Notice()), _plain_indices():
-            compiled = numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+            compiled = numba.njit(nogil=has_arrays, cache=True, **_OPTIONS)(function)
             with suppress(OSError):  # Saving comes last. With nowhere to save it, it is compiled on every start.
                 compiled.compile(signature)
             compiled.disable_compile()
