@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from actors.shard import Shard
 
 _T = TypeVar("_T")
-MAILBOX_SIZE = 3
+MAILBOX_SIZE, _REPLIES = 3, 2
 
 
 class Reply(NamedTuple, Generic[_T]):
@@ -63,7 +63,7 @@ class Actor:
 
     async def tell(self, work: Work[_T], *, light: bool = False) -> asyncio.Queue[Reply[_T]]:
         """Waits for room in the mailbox. The actor in turn waits for its replies to be taken."""
-        replies: asyncio.Queue[Reply[_T]] = asyncio.Queue(1)
+        replies: asyncio.Queue[Reply[_T]] = asyncio.Queue(_REPLIES)
         await self._mailbox.put(_Message(work, replies, light))
         return replies
 

@@ -12,7 +12,7 @@ from routing.runs import bounded
 from routing.times import NEVER
 
 #: Work is cut into slices of about so many rows, which bounds its memory.
-SLICE_ROWS = 1 << 15
+SLICE_ROWS = 1 << 16
 
 
 def slices(

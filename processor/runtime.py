@@ -6,7 +6,7 @@ import os
 
 #: glibc's M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD. It would keep a heap for each thread, and return a
 #: batch's buffers to the system only to ask for them again.
-_MALLOC_OPTIONS = {-8: 1, -3: 16 << 20, -1: 64 << 20}
+_MALLOC_OPTIONS = {-8: 1, -3: 32 << 20, -1: 64 << 20}
 #: More than a batch of messages or requests has alive, so that the collector seldom looks through those.
 _YOUNG_OBJECTS = 100_000
 
