@@ -48,8 +48,8 @@ class Simulation:
         self.chance = chance = random.Random(seed)
         self.folder, self.now = folder, START * SECOND
         self.disk = FaultyDisk(folder, random.Random(seed), monkeypatch)
-        # Small limits make a few hundred events take every path that millions would.
-        monkeypatch.setattr(cursor, "SLICE_ROWS", chance.choice([4, 30, 1 << 15]))
+        # Small limits make a few hundred events take every path that millions would. The least are slow.
+        monkeypatch.setattr(cursor, "SLICE_ROWS", chance.choices([4, 30, 1 << 16], [1, 3, 3])[0])
         monkeypatch.setattr(stage, "_SPACING", chance.choice([1, 3, 16]))
         monkeypatch.setattr(tables, "_SLICE_ENTITIES", chance.choice([1, 1 << 14]))
         monkeypatch.setattr(compaction, "_SEGMENT_BYTES", chance.choice([1, 2000, 1 << 24]))
@@ -82,7 +82,7 @@ class Simulation:
             "inputs": {"notes": {"lateness": chance.choice(["0s", "1m", "1h"])}},
             "lateness": chance.choice(["0s", "20s", "90s", "5m", "30d"]),
             "retention": chance.choice(["0s", "2m", "90d"]),
-            "memory": chance.choice(["1KB", "8KB", "1GB"]),
+            "memory": chance.choices(["1KB", "8KB", "1GB"], [1, 2, 3])[0],
             "clock": {"tolerance": chance.choice(["0s", "30s"]), "max_future": chance.choice(["1m", "1d"])},
             "fields": {"keep": ["tag"]},
             "points": {
