@@ -176,6 +176,17 @@ def test_a_dead_receiver_blocks_nothing_shows_in_metrics_and_gets_everything_aft
     assert len(first) >= 3 and all(own == first[0] for own in first)
 
 
+def test_a_quiet_streams_marks_are_not_posted_every_second(daemon, receiver):
+    sinks = [*daemon.settings["sinks"], receiver.sink | {"streams": ["points"]}]
+    daemon.start(sinks=sinks, lateness="1h", clock={"grace": "0s"}).post(fix(0))
+    eventually(lambda: len(daemon.updates("points")) > 5)
+    assert len(receiver.attempts) <= 2
+    daemon.post(fix(60))
+    eventually(lambda: len(Table("points", receiver.rows("points")).rows) == 2, 20)
+    daemon.stop()
+    assert receiver.rows("points") == daemon.updates("points")
+
+
 def test_the_event_stream_resumes_across_a_restart_and_says_when_it_cannot(daemon):
     events = EventReader(daemon.start(lateness="unlimited"), "streams=points,rejected")
     daemon.post([fix(0), fix(1)])

@@ -121,7 +121,7 @@ class Blocked(Output):
         self.free.wait()
 
 
-async def test_a_stuck_sink_pushes_back_and_holds_the_clock(tmp_path, monkeypatch):
+async def test_a_stuck_sink_pushes_back_and_holds_the_clock_and_the_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(uploads, "PILE_BYTES", 1000)
     with claim(tmp_path) as folder:
         async with started(check_settings({"shards": 2}), folder, [Blocked()]) as daemon:
@@ -132,6 +132,7 @@ async def test_a_stuck_sink_pushes_back_and_holds_the_clock(tmp_path, monkeypatc
                         receipts.append(daemon.uploads[None].take(orjson.dumps(fix(second)), backfill=False))
                         await asyncio.sleep(0.005)
                 assert not any(receipt.done() for receipt in receipts)
+                assert daemon.core.engine.publisher.tally.read == 0
             finally:
                 Blocked.free.set()
             assert [(await receipt)["accepted"] for receipt in receipts] == [1] * len(receipts)

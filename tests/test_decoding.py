@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import re
 from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
 
 import numpy as np
 import orjson
@@ -12,15 +14,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from processor.configure import check_settings
+from processor.decode.cells import Form
 from processor.decode.csv_scan import CsvScanner
 from processor.decode.decoder import Decoder
 from processor.decode.fields import FieldMap
 from processor.decode.json_scan import JsonScanner
+from processor.decode.numbers import UNREAD, short_decimals
 from processor.decode.spellings import TimeReader
 from routing.kernel import ints
 from routing.records import ACCURACY, ENTITY, KEPT, TIME, Origin, Verdict
 from routing.schema import Column, Kind
-from routing.text import NULL, RAW, heap_of, read_text
+from routing.text import NULL, RAW, HeapWriter, heap_of, read_text
 from routing.times import from_datetime
 from tests.support.rows import START, fix, jsonl, micros
 
@@ -96,6 +100,18 @@ def test_numbers_are_rounded_correctly(number, spelling):
     assert batch.records.view(np.float64)[0, ACCURACY] == pytest.approx(
         float(text), rel=(len(text) > 19) * 3e-16, abs=0
     )
+
+
+@settings(max_examples=300)
+@given(st.lists(st.text("0123456789.-/:", max_size=18) | st.from_regex(r"-?[0-9]{0,9}\.?[0-9]{0,9}", fullmatch=True)))
+def test_short_numbers_are_read_exactly_or_left(texts):
+    heap = HeapWriter(heap_of(bytes(16)), 16)
+    cells = np.array([(Form.TEXT, heap.add(text.encode())) for text in texts], np.int64).reshape(-1, 2)
+    for text, short in zip(texts, short_decimals(heap.finish(), cells).tolist(), strict=True):
+        if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", text) and len(text.lstrip("-")) <= 16:
+            assert Decimal(short >> 4).scaleb(-(short & 15)) == Decimal(text)
+        else:
+            assert short == UNREAD
 
 
 @given(st.datetimes(datetime(2, 1, 1), datetime(9990, 1, 1)), st.integers(-1400, 1400), st.sampled_from("T "))  # noqa: DTZ001

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import hmac
+import re
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,10 +17,12 @@ from processor.links import OutageError
 from processor.settings import SinkSettings, signing_key
 from processor.sinks.feed import Feed, Relay, without_blanks
 from processor.sinks.output import Channel
+from processor.waiting import set_within
 from routing.times import rfc3339, wall_clock
 
 _BATCH_BYTES = 90_000  # Some web frameworks take 100 KB at most.
-_ANSWER_SECONDS = 15
+_ANSWER_SECONDS, _MARKS_SECONDS = 15, 30
+_ONLY_MARKS = re.compile(rb'(?:\{"op":"horizon","time":"[^"]*"\}\n)*')
 
 
 class Webhook(Relay):
@@ -32,22 +35,32 @@ class Webhook(Relay):
         name = sink.name or f"{urlsplit(self._url).hostname}-{hashlib.sha256(self._url.encode()).hexdigest()[:8]}"
         self.name, folder = f"webhook {name} ({sink.emit})", folder / "webhook" / f"{name}:{sink.emit}"
         self.feeds = [Feed(folder, Channel(stream, sink.emit == "updates"), self._changed) for stream in streams]
+        self._rests_until: dict[str, float] = {}
 
     async def run(self, finish: asyncio.Event, sound: Callable[[], None]) -> None:
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session:
             while True:
                 last = finish.is_set()
                 self._changed.clear()
-                while waiting := [feed for feed in self.feeds if feed.waiting_bytes]:
+                while waiting := await asyncio.to_thread(self._due, last):
                     for feed in waiting:
                         await self._send_batch(session, feed)
                         sound()
                 if last:
                     return
-                await self._changed.wait()
+                await set_within(self._changed, _MARKS_SECONDS)
 
     def wake(self) -> None:
         self._changed.set()
+
+    def _due(self, last: bool) -> list[Feed]:
+        """A quiet stream has a mark every second. With no row among them, they are left to gather."""
+
+        def can_wait(feed: Feed) -> bool:
+            resting = not last and time.monotonic() < self._rests_until.get(feed.name, 0)
+            return resting and bool(_ONLY_MARKS.fullmatch(feed.read(feed.delivered(), _BATCH_BYTES)))
+
+        return [feed for feed in self.feeds if feed.waiting_bytes and not can_wait(feed)]
 
     async def _send_batch(self, session: aiohttp.ClientSession, feed: Feed) -> None:
         start, lines = await asyncio.to_thread(_next_batch, feed)
@@ -56,6 +69,7 @@ class Webhook(Relay):
             head = f'{{"type":"{feed.channel.stream}","timestamp":"{rfc3339(wall_clock())}","data":['
             await self._post(session, batch_id, head.encode() + rows[:-1].replace(b"\n", b",") + b"]}")
         await asyncio.to_thread(feed.release, start + len(lines))
+        self._rests_until[feed.name] = time.monotonic() + _MARKS_SECONDS if _ONLY_MARKS.fullmatch(lines) else 0
 
     async def _post(self, session: aiohttp.ClientSession, batch_id: str, body: bytes) -> None:
         now = str(int(time.time()))

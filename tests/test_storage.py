@@ -1,0 +1,35 @@
+"""How state lies in memory and on disk. The simulation shows that no result depends on it."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from actors.registers import Register, pack, unpack
+from checkpoints import compaction
+from routing.text import NO_TEXT
+from tests.support.rows import fix
+
+words = st.integers(-(2**63), 2**63 - 1)
+
+
+@given(st.lists(words | st.lists(words, min_size=1, max_size=70).map(tuple), max_size=6), st.randoms())
+def test_registers_come_back_and_those_never_changed_stay_unused(initials, chance):
+    stored, loaded = ([Register(initial, 9) for initial in initials] for _ in range(2))
+    for register in stored[::2]:
+        register.values.reshape(-1)[chance.randrange(9 * register.width)] ^= 1
+    unpack(loaded, everyone := np.arange(9), *pack(stored, everyone, NO_TEXT))
+    assert [(own.used, own[everyone].tolist()) for own in loaded] == [(o.used, o[everyone].tolist()) for o in stored]
+
+
+async def test_an_erasure_rewrites_a_small_share_of_a_long_history(story, monkeypatch):
+    monkeypatch.setattr(compaction, "_SEGMENT_BYTES", 20_000)
+    async with story.running(lateness="30d", shards=1, streams=["points"]):
+        for turn in range(4):
+            await story.send(*(fix(10 * turn + n, entity=f"e{e}") for e in range(200) for n in range(10)))
+            await story.engine.checkpoint()
+        await story.engine.tidy()
+        before = (await story.engine.checkpoint()).shards[0]["events"]
+        await story.erase("e77")
+        after = (await story.engine.checkpoint()).shards[0]["events"]
+    assert len(before) > 20 and len({*before} - {*after}) == 1
+    assert sum(segment.rows for segment in after) == 199 * 40
