@@ -84,6 +84,17 @@ def copy_runs(source: Rows, starts: Ints, stops: Ints, target: Rows, places: Int
 
 
 @kernel
+def _transpose(rows: Rows, starts: Ints, stops: Ints, places: Ints, out: Rows) -> None:
+    count = 0
+    for run in range(len(starts)):
+        prefetch_next(rows, starts, stops, run)
+        for row in range(starts[run], stops[run]):
+            for column in range(len(places)):
+                out[column, count] = rows[row, places[column]]
+            count += 1
+
+
+@kernel
 def _pick(rows: Rows, starts: Ints, stops: Ints, column: int, last: bool, default: int, out: Ints) -> None:
     for run in range(len(starts)):
         row = stops[run] - 1 if last else starts[run]
@@ -143,6 +154,12 @@ class Runs:
         position = self.schema.names.index(name)
         words = self.rows[:, position]
         return words.view(np.float64) if self.schema.columns[position].kind >= Kind.NUMBER else words
+
+    def transposed(self, places: Ints) -> Rows:
+        """A copy of some columns, one a row."""
+        out = blank_rows(len(places), self.total)
+        _transpose(self.rows, self.starts, self.stops, places, out)
+        return out
 
     def first(self, default: int, column: int = 0) -> Ints:
         return self._edge(column, False, default)

@@ -1,11 +1,16 @@
 """How state lies in memory and on disk. The simulation shows that no result depends on it."""
 
+import gc
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from actors.queries import Query
 from actors.registers import Register, pack, unpack
 from checkpoints import compaction
+from routing.records import Batch
+from routing.runs import Runs
 from routing.text import NO_TEXT
 from tests.support.rows import fix
 
@@ -33,3 +38,23 @@ async def test_an_erasure_rewrites_a_small_share_of_a_long_history(story, monkey
         after = (await story.engine.checkpoint()).shards[0]["events"]
     assert len(before) > 20 and len({*before} - {*after}) == 1
     assert sum(segment.rows for segment in after) == 199 * 40
+
+
+async def test_no_batch_waits_for_the_cycle_collector(story):
+    """It runs seldom, and a batch is megabytes."""
+    upload = {"entity": "b", "events": [{"time": 1, "lat": 200, "lon": 0}]}
+    async with story.running(streams=["points", "eta", "stops", "trips", "rejected"]):
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            for turn in range(3):
+                await story.send(fix(100 * turn), {"lat": 1}, upload)
+                await story.send({"route_id": "r", "speed_kmh": turn}, side="routes")
+                await story.engine.checkpoint()
+                await story.engine.tidy()
+                await story.engine.query(Query("points"))
+            gc.collect()
+            assert [own for own in gc.garbage if isinstance(own, Batch | Runs)] == []
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()

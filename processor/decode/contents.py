@@ -14,7 +14,7 @@ class Contents:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._upload = functools.cache(self._read_upload)
+        self._upload = functools.cache(functools.partial(_read_upload, batch))  # A method would make a cycle.
 
     def of(self, row: int) -> Any:
         if (origin := self._batch.origin).content:
@@ -36,9 +36,9 @@ class Contents:
             pass
         return raw.decode(errors="backslashreplace")
 
-    def _read_upload(self, row: int) -> dict[str, Any]:
-        start, stop, _ = self._batch.spans[row]
-        members = self._batch.text[start:stop].tobytes()
-        events = self._batch.spans[self._batch.spans[:, 2] == row]
-        members = members[: events[0, 0] - start] + members[events[-1, 1] - start :]
-        return {name: value for name, value in orjson.loads(members).items() if name not in ("events", "horizon")}
+
+def _read_upload(batch: Batch, row: int) -> dict[str, Any]:
+    start, stop, _ = batch.spans[row]
+    members, events = batch.text[start:stop].tobytes(), batch.spans[batch.spans[:, 2] == row]
+    members = members[: events[0, 0] - start] + members[events[-1, 1] - start :]
+    return {name: value for name, value in orjson.loads(members).items() if name not in ("events", "horizon")}

@@ -21,8 +21,9 @@ def schema_of(schema: Schema) -> pa.Schema:
 
 
 def to_batch(change: Change) -> pa.RecordBatch:
-    runs = change.runs.copy()
-    arrays = [_array(column, runs.rows[:, at].copy(), runs.text) for at, column in enumerate(runs.schema.shown)]
+    runs, shown = change.runs, change.runs.schema.shown
+    columns = zip(shown, runs.transposed(np.arange(len(shown))), strict=True)
+    arrays = [_array(column, words, runs.text) for column, words in columns]
     entities = _texts(change.names, change.name_text).take(np.repeat(np.arange(len(runs)), runs.sizes))
     return pa.record_batch([entities, *arrays], schema=schema_of(runs.schema))
 
@@ -47,9 +48,11 @@ def _array(column: Column, words: Ints, heap: Bytes) -> pa.Array:
     if column.kind >= Kind.NUMBER:
         numbers = words.view(np.float64)
         if column.kind is Kind.METRES:
-            numbers = np.floor(numbers * 1000 + 0.5) / 1000
+            np.divide(np.floor(numbers * 1000 + 0.5), 1000, numbers)
         return _masked(pa.float64(), np.isfinite(numbers), numbers)
     if column.kind is Kind.LABEL:
+        if (words == NULL).all():
+            return pa.nulls(len(words), _type(column))
         return pa.array(column.labels).take(_masked(pa.int64(), words != NULL, words))
     return _texts(words, heap) if column.kind is Kind.TEXT else _masked(_type(column), words != NULL, words)
 

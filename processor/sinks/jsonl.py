@@ -50,8 +50,8 @@ class _Layout(NamedTuple):
     labels: Bytes
     #: The values of the columns that have few, as written.
     choices: Ints
-    #: The columns of floats, each with its `Kind`.
-    numbers: Rows
+    #: The places of the columns of floats.
+    numbers: Ints
     #: The most bytes that a row can take, beside its head and its text.
     longest: int
 
@@ -68,22 +68,16 @@ def _put_short(out: Bytes, at: int, heap: Bytes, start: int, length: int) -> int
 
 
 @kernel
-def _spell_numbers(rows: Rows, starts: Ints, stops: Ints, numbers: Rows, wholes: Rows, fractions: Rows) -> int:
-    """The digits of each of `numbers`, a column at a time, so that it is compiled to vector instructions.
+def _spell_numbers(kinds: Ints, wholes: Rows, fractions: Rows) -> int:
+    """Turns the numbers in `fractions` into digits, a column at a time, so that it is compiled to vector instructions.
 
-    Returns how many need more than eight on either side of the point. Those have `_LONG`, and then their value.
+    Returns how many need more than eight on either side of the point. Those have `_LONG`, and then their size.
     """
-    count = long = 0
-    for run in range(len(starts)):
-        prefetch_next(rows, starts, stops, run)
-        for row in range(starts[run], stops[run]):
-            for place in range(len(numbers)):
-                fractions[place, count] = rows[row, numbers[place, 0]]
-            count += 1
-    for place in range(len(numbers)):
-        rounds, before, after = numbers[place, 1] == Kind.METRES.value, wholes[place], fractions[place]
+    long = 0
+    for place in range(len(kinds)):
+        rounds, before, after = kinds[place] == Kind.METRES.value, wholes[place], fractions[place]
         scale, limit = (1e3, 1e8) if rounds else (1e8, 1e7)
-        for i in range(count):
+        for i in range(len(after)):
             size = abs(as_float(after[i]))
             units = np.floor(size * scale + 0.5)
             rounded = units / scale if rounds & (units < np.inf) else size
@@ -176,13 +170,13 @@ def _encode(
 
 @functools.lru_cache(64)
 def _layout(schema: Schema, width: int) -> _Layout:
-    heap, rows, choices, numbers = HeapWriter(), [], list[int](), list[tuple[int, int]]()
+    heap, rows, choices, numbers = HeapWriter(), [], list[int](), list[int]()
     for at, column in enumerate(schema.columns[:width]):
         place = len(numbers if column.kind >= Kind.NUMBER else choices)
         rows.append((column.kind, column.optional, heap.add(b",%s:" % orjson.dumps(column.name)), place))
         choices += [heap.add(orjson.dumps(label)) for label in column.labels]
-        numbers += [(at, column.kind)] if column.kind >= Kind.NUMBER else []
-    labels, tables = heap.finish(), (np.array(choices, np.int64), np.array(numbers, np.int64).reshape(-1, 2))
+        numbers += [at] if column.kind >= Kind.NUMBER else []
+    labels, tables = heap.finish(), (np.array(choices, np.int64), np.array(numbers, np.int64))
     return _Layout(np.array(rows, np.int64), labels, *tables, len(labels) + width * _LONGEST_VALUE)
 
 
@@ -220,8 +214,8 @@ def encode(change: Change, channel: Channel, rev: int) -> Bytes:
     head = orjson.dumps(row_head(channel, change.op, rev) | {"entity": ""})[:-2]
     spans, sizes = (runs.rows, runs.starts, runs.stops), runs.sizes
     count = int(sizes.sum())
-    spelt = blank_rows(len(layout.numbers), count), blank_rows(len(layout.numbers), count)
-    long = _spell_long(*spelt) if _spell_numbers(*spans, layout.numbers, *spelt) else NO_TEXT
+    spelt = blank_rows(len(layout.numbers), count), runs.transposed(layout.numbers)
+    long = _spell_long(*spelt) if _spell_numbers(runs.schema.kinds[layout.numbers], *spelt) else NO_TEXT
     out = new_heap(count * (len(head) + layout.longest) + int(sizes @ lengths(change.names)) + runs.text_size())
     names, heads = (change.names, change.name_text), (heap_of(head), len(head))
     tables = layout.columns, layout.labels, layout.choices

@@ -18,7 +18,7 @@ from routing.kernel import Bytes, ints
 from routing.machine import PADDING
 from routing.records import Batch, Origin, one_document
 
-CHUNK_BYTES = 12 << 20
+CHUNK_BYTES = 8 << 20
 #: A longer record is cut there, and rejected in pieces.
 LONGEST_RECORD = 16 << 20
 HEAD_BYTES = 1 << 18
