@@ -40,6 +40,11 @@ class Plan:
     #: For the streams that can be queried, how long their rows are kept.
     retention: Mapping[str, int]
 
+    @property
+    def streams(self) -> list[str]:
+        """Those that have a horizon."""
+        return ["events", *(operator.name for operator in self.operators)]
+
     def wanted(self, op: "Op") -> frozenset[str]:
         return self.finals if op is Op.FINAL else self.updates
 

@@ -88,7 +88,7 @@ class Pipeline:
         """The entities that `settle` might do something for, given the horizons of all."""
         return np.flatnonzero(self._pending.time[: len(horizons)] < horizons)
 
-    def settle(self, entities: Ints, horizons: Ints, progress: Progress, announce: bool) -> Iterator[Change]:
+    def settle(self, entities: Ints, horizons: Ints, progress: Progress, *, announce: bool = False) -> Iterator[Change]:
         """Hands over the rows that are now final, and drops all that is no longer needed.
 
         An entity gets a mark of its own if some of its rows have become final, or if it is to `announce` one.

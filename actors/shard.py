@@ -98,7 +98,8 @@ class Shard:
     def _announce(self, entities: Ints, progress: Progress) -> Iterator[Change]:
         """Follows a change to declared horizons."""
         if len(entities):
-            yield from self._settle(entities, self.admission.horizons(entities, progress.floors), progress, True)
+            horizons = self.admission.horizons(entities, progress.floors)
+            yield from self.pipeline.settle(entities, horizons, progress, announce=True)
 
     def _take_side(self, name: str, entry: Entry, findings: Findings, side_rows: list[SideRow]) -> Iterator[Change]:
         """Every shard does the same, and the first speaks for all."""
@@ -118,7 +119,7 @@ class Shard:
             ):
                 yield from self._admit(some, accepted, entry.number)
             if complete and entry.after.floors == CLOSED:
-                yield from self._settle(grouped.entities, ints(len(grouped.entities), NEVER), entry.after)
+                yield from self.pipeline.settle(grouped.entities, ints(len(grouped.entities), NEVER), entry.after)
 
     def _admit(self, entities: Ints, accepted: Runs, rev: int) -> Iterator[Change]:
         log, first = self.pipeline.events, sort(accepted).first(NEVER)
@@ -131,14 +132,11 @@ class Shard:
             yield from self.pipeline.accept(some, new, rev)
             self.tables.make_room()
 
-    def _settle(self, entities: Ints, horizons: Ints, progress: Progress, announce: bool = False) -> Iterator[Change]:
-        return self.pipeline.settle(entities, horizons, progress, announce)
-
     def _sweep(self, progress: Progress) -> Generator[Change, None, dict[str, Watermark]]:
         yield from self._announce(self.admission.release(progress.read_through), progress)
         horizons = self.admission.horizons(self._entities.all(), progress.floors)
         due = self.pipeline.due(horizons)
-        yield from self._settle(due, horizons[due], progress)
+        yield from self.pipeline.settle(due, horizons[due], progress)
         self._expire_sides(progress)
 
         # Only an entity that was due can hold a stream back by more than its own horizon does.

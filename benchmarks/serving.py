@@ -32,7 +32,7 @@ app.add_routes([web.post("/v1/events", handle)])
 web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None, print=None, loop=uvloop.new_event_loop())
 """
 _WRK = """
-n = 0
+n = FIRST
 request = function()
   n = n + 1
   local form = '{"entity":"v%d","time":%d,"lat":%.6f,"lon":4.4,"speed":9.5}'
@@ -66,23 +66,28 @@ def uploads() -> None:
 
 
 def singles() -> None:
-    def load(process: subprocess.Popen, port: int, folder: Path) -> tuple[int, float]:
-        (script := folder / "post.lua").write_text(_WRK)
-        before, command = cpu(process), f"wrk -t1 -c200 -d10s --timeout 10s -s {script} http://127.0.0.1:{port}"
+    def load(process: subprocess.Popen, port: int, script: Path) -> tuple[int, float]:
+        before, command = cpu(process), f"wrk -t1 -c200 -d5s --timeout 10s -s {script} http://127.0.0.1:{port}"
         report = subprocess.run(command.split(), capture_output=True, text=True, check=True).stdout
         assert "Non-2xx" not in report
         count = int(re.search(r"(\d+) requests in", report)[1])
         return count, count / (cpu(process) - before)
 
-    with daemon(**TRACK) as process:
-        count, ours = load(process.process, process.port, process.folder)
-        assert process.metric('records_total{outcome="accepted"}') >= count
-        with subprocess.Popen([sys.executable, "-c", _EMPTY, str(port := free_port())]) as empty:
-            time.sleep(1.5)
-            most, theirs = load(empty, port, process.folder)
-            empty.kill()
-    print(f"One fix a request: {count / 10:,.0f} a second, {ours:,.0f} a CPU second")
-    print(f"An empty handler:  {most / 10:,.0f} a second, {theirs:,.0f} a CPU second")
+    with (
+        daemon(**TRACK) as process,
+        subprocess.Popen([sys.executable, "-c", _EMPTY, str(port := free_port())]) as empty,
+    ):
+        script, pairs = process.folder / "post.lua", []
+        time.sleep(1.5)
+        for pair in range(5):
+            script.write_text(_WRK.replace("FIRST", str(pair * 200_000)))
+            pairs.append((*load(process.process, process.port, script), *load(empty, port, script)))
+        empty.kill()
+        assert process.metric('records_total{outcome="accepted"}') >= sum(pair[0] for pair in pairs)
+    count, ours, most, theirs = np.median(pairs, axis=0)
+    print(f"One fix a request: {count / 5:,.0f} a second, {ours:,.0f} a CPU second")
+    print(f"An empty handler:  {most / 5:,.0f} a second, {theirs:,.0f} a CPU second")
+    print(f"  ratio {np.median([pair[1] / pair[3] for pair in pairs]):.2f} (median of {len(pairs)} pairs)")
 
 
 def latency() -> None:
@@ -129,7 +134,8 @@ def history(count: int) -> None:
             started, rows = time.perf_counter(), process.query(text % entity)["points"]
             waits.append(1000 * (time.perf_counter() - started))
             time.sleep(0.2)
-        print(f"  a day of {len(rows):,} rows, in ingest: median {np.median(waits):.0f} ms, most {max(waits):.0f} ms")
+        median, most = np.percentile(waits, [50, 90])
+        print(f"  a day of {len(rows):,} rows, in ingest: median {median:.0f} ms, 90% under {most:.0f} ms")
 
         late = {"entity": "vehicle-0", "time": START_MS - 1000, "lat": 1.0, "lon": 1.0}
         started = time.perf_counter()

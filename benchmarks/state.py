@@ -76,12 +76,14 @@ def a_million_entities() -> None:
                 )
         print(f"  {resident_megabytes(psutil.Process(process.process.pid)):.0f} MB of memory")
 
-        for stop, name in ((process.stop, "SIGTERM"), (process.kill, "kill -9 with a million fixes in the journal")):
-            feed(process, [fix(len(name), entity=f"e{n}") for n in range(1_000_000)])
+        for second, (stop, count) in enumerate(((process.stop, 0), (process.kill, 100_000), (process.kill, 10**6)), 10):
+            process.request("PUT", "/v1/shards", {"shards": 2})
+            feed(process, [fix(second, entity=f"e{n}") for n in range(count)])
             stop()
             started = time.perf_counter()
             process.start()
-            print(f"  ready {time.perf_counter() - started:.1f} s after {name}")
+            cause = f"kill -9, with {count:,} fixes in the journal" if count else "SIGTERM"
+            print(f"  ready {time.perf_counter() - started:.1f} s after {cause}")
 
         process.stop()
         process.start(checkpoint_every="10s")
@@ -89,7 +91,7 @@ def a_million_entities() -> None:
         waiting, waits = threading.Thread(target=await_checkpoints, args=(process, 2)), []
         waiting.start()
         while waiting.is_alive():
-            waits.append(milliseconds_to_post(process, fix(200 + len(waits), entity=f"e{len(waits)}")))
+            waits.append(milliseconds_to_post(process, fix(200, entity=f"e{len(waits)}")))
         print(
             f"  a POST through two checkpoints: median {statistics.median(waits):.1f} ms, longest {max(waits):.0f} ms"
         )

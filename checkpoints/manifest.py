@@ -11,7 +11,7 @@ from checkpoints import disk
 from checkpoints.segments import Segment
 from routing.entry import Progress
 from routing.errors import StateError
-from routing.horizons import Watermark
+from routing.horizons import Watermark, merge
 
 #: The version of everything in a state folder. Raising it needs a migration from each earlier one.
 FORMAT = 1
@@ -57,7 +57,7 @@ class Manifest:
 
     def rescaled(self, count: int) -> "Manifest":
         """Gives every new shard all the segments. Each reads only its own slots, and compacts the rest away."""
-        least = {name: Watermark(min(marks[name].time for marks in self.watermarks)) for name in self.watermarks[0]}
+        least = {stream: Watermark(mark.time) for stream, mark in merge(self.watermarks).items()}
         tables = self.tables() | {name: own for name, own in self.shards[0].items() if name.startswith(SHARED)}
         return replace(self, shards=[tables] * count, watermarks=[least] * count)
 

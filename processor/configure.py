@@ -48,9 +48,8 @@ def load_settings(
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip(". "):
-            raise SettingsError(
-                f"--set {re.split(r'[: ]', key)[0]!r} is not of the form dotted.key=VALUE."
-            )  # It may hold a secret.
+            start = re.split(r"[: ]", key)[0]  # The rest may be a secret.
+            raise SettingsError(f"--set {start!r} is not of the form dotted.key=VALUE.")
         _assign(values, key.strip(), value.strip())
     return check_settings(values)
 

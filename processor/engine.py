@@ -278,8 +278,7 @@ class Engine:
 
 
 def _first_checkpoint(setup: Setup, folder: StateFolder) -> Manifest:
-    streams = ["events", *(operator.name for operator in setup.plan.operators)]
-    watermarks = [dict.fromkeys(streams, Watermark())] * setup.shards
+    watermarks = [dict.fromkeys(setup.plan.streams, Watermark())] * setup.shards
     progress = no_progress((setup.lane or 0) << _LANE_SHIFT)
     manifest = Manifest(setup.shape, progress, [{}] * setup.shards, watermarks, {}, {}, [], {}, [])
     folder.journal.roll(1)

@@ -56,10 +56,9 @@ class Export:
             if storage.folder:
                 shutil.move(draft, storage.folder)
                 disk.sync(storage.folder)
-            for file in (
-                () if storage.folder else [*(own["file"] for own in manifest["streams"].values()), "manifest.json"]
-            ):
-                storage.put(f"{name}/{file}", draft / file)
+            else:
+                for file in (*(own["file"] for own in manifest["streams"].values()), "manifest.json"):
+                    storage.put(f"{name}/{file}", draft / file)
         return f"{self.offload.to.rstrip('/')}/{name}"
 
     def _write(self, folder: Path, stop: threading.Event) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def _report(folder: StateFolder, manifest: Manifest) -> dict[str, Any]:
     journalled = [len(entry.batch) for entry in folder.journal.read(manifest.progress.entry + 1, repair=False)]
     sizes = {name: sum(segment.size for segment in segments) for name, segments in manifest.tables().items()}
     tally, progress = Tally(manifest.counts), manifest.progress
-    marks = {stream: merge(marks[stream] for marks in manifest.watermarks) for stream in manifest.watermarks[0]}
+    marks = merge(manifest.watermarks)
     return {
         "format": FORMAT,
         "shards": len(manifest.shards),

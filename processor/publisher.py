@@ -123,7 +123,7 @@ class Publisher:
         self._queue: asyncio.Queue[Step | asyncio.Future[Published]] = asyncio.Queue(MAILBOX_SIZE - 1)
 
     def horizons(self) -> dict[str, Watermark]:
-        return _merged(self.watermarks)
+        return merge(self.watermarks)
 
     def channels(self) -> list[Channel]:
         return list(dict.fromkeys(output.channel for output in self.outputs))
@@ -176,7 +176,7 @@ class Publisher:
         )
         for name, own in self._unmatched.items():
             added, delivery = in_order[0].side_rows if step.entry.side == own.side else [], Delivery()
-            for change in own.step(added, matched[name], _merged(watermarks)[name].time, step.entry.restate):
+            for change in own.step(added, matched[name], merge(watermarks)[name].time, step.entry.restate):
                 delivery.add(change, self.channels(), step.entry.number)
             parts += delivery.counted(tally)
         parts += self._notices(step.entry)
@@ -214,7 +214,7 @@ class Publisher:
         before = self.horizons()
         return [
             (channel, jsonl.global_mark(channel, horizon.time))
-            for stream, horizon in _merged(watermarks).items()
+            for stream, horizon in merge(watermarks).items()
             if horizon.time > before[stream].time
             for channel in self._channels(stream)
             if channel.updates
@@ -245,7 +245,3 @@ def _count(step: Step, reports: list[Report], tally: Tally) -> Bytes:
     for name, histogram in zip(lags.NAMES, histograms.tolist(), strict=True):
         tally.add(name, histogram)
     return verdicts
-
-
-def _merged(watermarks: list[dict[str, Watermark]]) -> dict[str, Watermark]:
-    return {stream: merge(marks[stream] for marks in watermarks) for stream in watermarks[0]}

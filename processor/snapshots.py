@@ -31,8 +31,10 @@ class Snapshot(NamedTuple):
 def clear_leftovers(state: Path) -> None:
     """Of exports that were killed. Blocks."""
     for path in state.glob(f"{_COPIES}/*/lock"):
-        with suppress(StateError, FileNotFoundError), claim(path.parent):
-            shutil.rmtree(path.parent)
+        with suppress(StateError, FileNotFoundError):
+            if path.stat().st_size:  # An empty one is about to be locked.
+                with claim(path.parent):
+                    shutil.rmtree(path.parent)
 
 
 @contextmanager
@@ -67,7 +69,7 @@ def _load(setup: Setup, folder: StateFolder, entries: list[Entry], place: object
     manifest = folder.export()[0]
     check_fit(place, manifest.shape, setup.shape)
     shard, clock = Shard(setup.plan, folder.store, manifest.rescaled(1).shards[0], 0, 1), manifest.progress.clock
-    marks = {stream: merge(own[stream] for own in manifest.watermarks) for stream in manifest.watermarks[0]}
+    marks = merge(manifest.watermarks)
     for entry in entries:
         changes, clock = shard.step(entry, route(entry.batch, 1)[0]), entry.after.clock
         try:

@@ -3,7 +3,7 @@
 Whatever happens to the clock or the settings, none of these moves back.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from routing.kernel import helper
@@ -58,5 +58,6 @@ class Watermark(NamedTuple):
     entity: str | None = None
 
 
-def merge(watermarks: Iterable[Watermark]) -> Watermark:
-    return min(watermarks, key=lambda mark: mark.time)
+def merge(shards: Sequence[Mapping[str, Watermark]]) -> dict[str, Watermark]:
+    """For each stream, the least of the shards' watermarks."""
+    return {stream: min((marks[stream] for marks in shards), key=lambda mark: mark.time) for stream in shards[0]}

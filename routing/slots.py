@@ -10,7 +10,6 @@ from routing.text import HeapWriter
 from routing.values import add_value
 
 SLOT_BITS = 10
-SLOTS = 1 << SLOT_BITS
 
 
 @helper

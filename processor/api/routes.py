@@ -1,7 +1,6 @@
 """What each HTTP route does."""
 
 import asyncio
-import functools
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl
@@ -95,11 +94,18 @@ def _confirmed(daemon: Daemon, work: Awaitable[_T]) -> Awaitable[_T]:
     return in_time() if daemon.settings.cluster else work
 
 
+def _graphql_schema(daemon: Daemon) -> "GraphQLSchema":
+    from processor.api.schema import build_schema  # So slow to import that input must go on meanwhile.
+
+    return build_schema(queried_schemas(daemon.settings, daemon.core.setup.plan))
+
+
 class Routes:
     def __init__(self, settings: Settings) -> None:
         #: None while it recovers or stops.
         self.daemon: Daemon | None = None
         self._page = page(settings.dashboard)
+        self._schema: GraphQLSchema | None = None
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -186,7 +192,8 @@ class Routes:
         return reply(row) if row else reply({"queued": 1}, 202)
 
     async def _graphql(self, request: web.Request) -> web.Response:
-        from processor.api import lookups, querying  # Slow to import.
+        self._schema = self._schema or await asyncio.to_thread(_graphql_schema, self._ready())
+        from processor.api import lookups, querying
 
         if request.method == "POST":
             asked = await _json(request)
@@ -194,12 +201,6 @@ class Routes:
             asked = {**request.query, "variables": _parsed(request.query.get("variables", "null"))}
         result = await querying.answer(self._schema, asked, lookups.Lookups(self._ready()))
         return reply(result, 200 if "data" in result else 400)
-
-    @functools.cached_property
-    def _schema(self) -> "GraphQLSchema":
-        from processor.api.schema import build_schema  # Slow to import.
-
-        return build_schema(queried_schemas(self._ready().settings, self._ready().core.setup.plan))
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
         return await stream_events(request, self._ready().firehose)

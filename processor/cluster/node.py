@@ -114,8 +114,8 @@ class Node(Core):
         raise OutageError(f"lane {lane} is moving, or its node cannot be reached at {node}")
 
     def horizons(self) -> dict[str, int]:
-        streams = ["events", *(operator.name for operator in self.setup.plan.operators)]
-        return {stream: min(self._horizon(lane, stream) for lane in range(self._cluster.lanes)) for stream in streams}
+        lanes = range(self._cluster.lanes)
+        return {stream: min(self._horizon(lane, stream) for lane in lanes) for stream in self.setup.plan.streams}
 
     def horizon_report(self) -> dict[str, Any]:
         """A lane is a shard. What holds one back is known to its own node."""
@@ -126,7 +126,7 @@ class Node(Core):
             holder |= local[lane]["global"][stream]["held_by"] if lane in local else {}
             return {"time": rfc3339(self._horizon(lane, stream)), "held_by": holder | {"shard": lane}}
 
-        streams = list(self.horizons())
+        streams = self.setup.plan.streams
         return {
             "global": {own: described(min(lanes, key=lambda lane: self._horizon(lane, own)), own) for own in streams},
             "shards": [

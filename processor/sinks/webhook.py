@@ -58,7 +58,8 @@ class Webhook(Relay):
 
         def can_wait(feed: Feed) -> bool:
             resting = not last and time.monotonic() < self._rests_until.get(feed.name, 0)
-            return resting and bool(_ONLY_MARKS.fullmatch(feed.read(feed.delivered(), _BATCH_BYTES)))
+            few = resting and feed.waiting_bytes < _BATCH_BYTES
+            return few and bool(_ONLY_MARKS.fullmatch(feed.read(feed.delivered(), _BATCH_BYTES)))
 
         return [feed for feed in self.feeds if feed.waiting_bytes and not can_wait(feed)]
 

@@ -38,9 +38,9 @@ def jsonl(records):
 
 
 def read_rows(path: Path):
-    """A replay's file, or a sink's folder of parts."""
+    """A replay's file, or a sink's folder of parts. A line that is still being written is left out."""
     parts = sorted(path.glob("*.jsonl")) if path.is_dir() else [path] if path.exists() else []
-    return [orjson.loads(line) for part in parts for line in part.read_bytes().splitlines()]
+    return [orjson.loads(line) for part in parts for line in part.read_bytes().split(b"\n")[:-1]]
 
 
 def _hashable(value):
