@@ -43,6 +43,12 @@ def write(file: FileIO, parts: Iterable[Data]) -> int:
     return size
 
 
+def release(file: FileIO) -> None:
+    """Has the system begin to write a file that will not be read, and free the memory of what it has written."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def sync(path: Path) -> None:
     """Makes a file's content, or a folder's list of names, durable."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -28,6 +28,7 @@ _log = logging.getLogger("tarry")
 _SUFFIX = ".log"
 _MAGIC = b"\xf7tarry\x00\x01"
 _FIELDS = struct.Struct("<8sQQ")  # Magic, and the payload's size and checksum.
+_CACHED_BYTES = 8 << 20
 _WORD = struct.Struct("<Q")
 _HEADER_SIZE = _FIELDS.size + _WORD.size
 
@@ -131,8 +132,10 @@ class Journal:
         assert self._file is not None
         payload = _encode(entry)
         header = _header(sum(len(disk.as_bytes(part)) for part in payload), disk.checksum(payload))
-        self.size += disk.write(self._file, [header, *payload, header])
+        before, self.size = self.size, self.size + disk.write(self._file, [header, *payload, header])
         os.fsync(self._file)
+        if self.size // _CACHED_BYTES > before // _CACHED_BYTES:
+            disk.release(self._file)
 
     def drop_before(self, first: int) -> None:
         for number, path in self.files().items():

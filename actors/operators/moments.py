@@ -9,6 +9,7 @@ from typing import Any
 from actors.operators.distance import distance
 from actors.operators.fold import Fold, Writer
 from actors.operators.visits import PURPOSES
+from routing.times import EPOCH
 from routing.values import Row
 
 _HOUR, _DAY = timedelta(hours=1), timedelta(days=1)
@@ -17,7 +18,7 @@ _ROLES = {"home": (-1, 5, 7), "work": (9, 16, 5)}
 _SPOT_M, _SPOTS, _LEAST_HOURS, _HALF_LIFE = 200, 12, 10, 30 * _DAY
 #: The longest commute, way to the first far stop, and journey. After that last the entity has moved house.
 _COMMUTE, _WAY_OUT, _EMIGRATED = 3 * _HOUR, 3 * _DAY, 45 * _DAY
-_LAST_YEAR = 9990
+_LAST_YEAR, _FIRST_WEEKDAY = 9990, EPOCH.weekday()
 
 State = dict[str, Any]
 
@@ -100,13 +101,13 @@ def _apart(one: Row, other: Row) -> float:
 
 def _hours(visit: Row, first: int, last: int, weekdays: range) -> float:
     """How many of a visit's hours lie between two hours of some days of the week."""
-    start, end = (visit[name] + visit["lon"] / 15 * _HOUR for name in ("time", "until"))
-    day, total = start.replace(hour=0, minute=0, second=0, microsecond=0), 0.0
-    while day + first * _HOUR < end:
-        if day.weekday() in weekdays:
-            total += max((min(end, day + last * _HOUR) - max(start, day + first * _HOUR)) / _HOUR, 0)
-        day += _DAY
-    return total
+    start, end = (visit[name].timestamp() / 3600 + visit["lon"] / 15 for name in ("time", "until"))
+    hours: float = sum(
+        max(min(end, 24 * day + last) - max(start, 24 * day + first), 0.0)
+        for day in range(int(start // 24), int((end - first) // 24) + 1)
+        if (day + _FIRST_WEEKDAY) % 7 in weekdays
+    )
+    return hours
 
 
 def _learn(state: State, visit: Row) -> None:

@@ -31,9 +31,8 @@ class Appender:
 
     def write(self, parts: Sequence[Data]) -> None:
         self.size += disk.write(self._file, parts)
-        if self.size - self._handed_over > _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
-            start = max(self._handed_over - 4 * _WRITE_BEHIND, 0)
-            os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+        if self.size - self._handed_over > _WRITE_BEHIND:
+            disk.release(self._file)
             self._handed_over = self.size
 
     def read(self, start: int, size: int) -> bytes:
