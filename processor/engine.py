@@ -34,7 +34,7 @@ from processor.waiting import ready, set_within, task_group
 from routing.entry import Entry
 from routing.errors import SettingsError
 from routing.horizons import Watermark
-from routing.kernel import Bytes
+from routing.kernel import Bytes, load_kernels
 from routing.router import Parcel, Router, no_progress
 from routing.slots import route
 from routing.times import SECOND
@@ -300,6 +300,8 @@ async def running(setup: Setup, folder: StateFolder, outputs: list[Output]) -> A
     """Recovers an engine and runs it. Leaving stops it where it is: checkpoint first to spare the next start."""
     manifest = folder.read() or _first_checkpoint(setup, folder)
     check_fit(folder.path, manifest.shape, setup.shape)
+    if setup.plan.provisional:
+        await asyncio.to_thread(load_kernels)
     with ExitStack() as closing:
         for output in outputs:
             closing.callback(output.close)

@@ -1,8 +1,11 @@
 """How the `tarry` command sets up its process. A program that embeds the engine keeps its own ways."""
 
+import atexit
 import ctypes
 import gc
 import os
+import subprocess
+import sys
 
 #: glibc's M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD. It would keep a heap for each thread, and return a
 #: batch's buffers to the system only to ask for them again.
@@ -20,6 +23,16 @@ def before_imports() -> None:
 
 
 def after_imports() -> None:
+    from routing.kernel import before_compiling
+
+    before_compiling.append(_start_compiler)
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
+
+
+def _start_compiler() -> None:
+    """A second process fills the same cache, which halves the wait."""
+    if (os.cpu_count() or 1) > 1:
+        command, nowhere = (sys.executable, "-P", "-m", "processor.precompile"), subprocess.DEVNULL
+        atexit.register(subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere).kill)

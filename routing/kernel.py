@@ -1,6 +1,6 @@
 """How Tarry's Python becomes machine code.
 
-A `kernel` is called from Python. It is compiled on import for the one signature that its annotations
+A `kernel` is called from Python. It is compiled on first use for the one signature that its annotations
 give, cached on disk, and runs without the GIL if it takes an array. A `helper` is called only from kernels.
 Neither may allocate: callers pass the output arrays in, and so no reference is counted inside a loop. Neither
 may use a negative index, or `:=`, which numba can fail to type.
@@ -10,7 +10,6 @@ import functools
 import hashlib
 import logging
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ import numba
 import numpy as np
 from numba import types
 from numba.core import caching, config, event
+from numba.core.compiler_lock import global_compiler_lock
 from numba.np import arrayobj
 from numpy.typing import NDArray
 
@@ -61,6 +61,10 @@ class _Stamped:
     def get_source_stamp(self) -> str:
         return _stamp(Path(self._py_file))
 
+    def get_disambiguator(self) -> str:
+        """numba writes its index before the code, so with one name for all versions another could be read."""
+        return f"{super().get_disambiguator()}-{self.get_source_stamp()[:16]}"  # type: ignore[misc]
+
     def ensure_cache_path(self) -> None:
         """numba passes over a cache that it cannot write to, even one that an image has been built with."""
         try:
@@ -79,15 +83,17 @@ class _InTree(_Stamped, caching.InTreeCacheLocator): ...
 class _InHome(_Stamped, caching.UserWideCacheLocator): ...
 
 
+#: Each is called once, when the cache turns out to lack a kernel.
+before_compiling: list[Callable[[], object]] = [
+    lambda: logging.getLogger("tarry").warning("Compiling for this machine. The result is kept for later runs.")
+]
+_loaders: list[Callable[[], object]] = []
+
+
 class _Notice(event.Listener):
-    """Explains the wait, once, when the cache turns out to be empty."""
-
-    given = threading.Event()
-
     def on_start(self, event: event.Event) -> None:
-        if not self.given.is_set():
-            self.given.set()
-            logging.getLogger("tarry").warning("Compiling for this machine. This happens once.")
+        while before_compiling:
+            before_compiling.pop()()
 
     def on_end(self, event: event.Event) -> None: ...
 
@@ -113,14 +119,27 @@ def kernel(function: _Function) -> _Function:
     theirs = settings["CACHE_LOCATOR_CLASSES"]
     settings["CACHE_LOCATOR_CLASSES"] = ",".join(f"{__name__}.{c.__name__}" for c in (_Chosen, _InTree, _InHome))
     try:
-        with event.install_listener("numba:compile", _Notice()), _plain_indices():
-            compiled = numba.njit(nogil=has_arrays, cache=True, **_OPTIONS)(function)
-            with suppress(OSError):  # Saving comes last. With nowhere to save it, it is compiled on every start.
-                compiled.compile(signature)
-            compiled.disable_compile()
-            return cast(_Function, compiled)
+        compiled: Any = numba.njit(nogil=has_arrays, cache=True, **_OPTIONS)(function)
     finally:
         settings["CACHE_LOCATOR_CLASSES"] = theirs
+
+    def load(*_: Any) -> Any:
+        with global_compiler_lock, event.install_listener("numba:compile", _Notice()), _plain_indices():
+            if not compiled.overloads:
+                with suppress(OSError):  # Saving comes last. With nowhere to save it, it is compiled on every start.
+                    compiled.compile(signature)
+                compiled.disable_compile()
+        return compiled
+
+    compiled._compile_for_args = load  # numba would compile again for each layout of array that it is given.
+    _loaders.append(load)
+    return cast(_Function, compiled)
+
+
+def load_kernels(*, backwards: bool = False) -> None:
+    """All that have been imported, so that no work has to wait for one. Blocks."""
+    for load in _loaders[:: -1 if backwards else 1]:
+        load()
 
 
 def helper(function: _Function) -> _Function:

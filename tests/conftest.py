@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import quote
 
@@ -16,6 +17,12 @@ for name in [name for name in os.environ if name.startswith("TARRY_")]:
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_sessionstart(session):
+    """So that no test's patience is spent on compiling."""
+    if not hasattr(session.config, "workerinput"):
+        subprocess.run([sys.executable, "-m", "processor.precompile"], cwd=ROOT, check=True)
 
 
 @pytest.fixture
