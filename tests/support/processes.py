@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import orjson
@@ -19,6 +20,9 @@ from tests.support.rows import Table, read_rows
 
 TARRY = (sys.executable, "-m", "processor")
 SINKS = [{"type": "file", "path": "updates"}, {"type": "file", "path": "final", "emit": "final"}]
+#: Each process has its own, below those that the system gives to outgoing connections.
+_BLOCK = int(os.environ.get("PYTEST_XDIST_WORKER", f"gw{os.getpid()}")[2:]) % 100
+_PORTS = iter(range(12_000 + 200 * _BLOCK, 12_200 + 200 * _BLOCK))
 
 
 def eventually(condition, seconds=60):
@@ -35,9 +39,12 @@ def need(program):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Never the same twice, since a server may be slow to take its port, or be stopped and take it again."""
+    for port in _PORTS:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("0.0.0.0", port))
+            return port
+    raise AssertionError("this process has used all its ports")
 
 
 class Answer(NamedTuple):
