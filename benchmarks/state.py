@@ -91,7 +91,7 @@ def a_million_entities() -> None:
         waiting, waits = threading.Thread(target=await_checkpoints, args=(process, 2)), []
         waiting.start()
         while waiting.is_alive():
-            waits.append(milliseconds_to_post(process, fix(200, entity=f"e{len(waits)}")))
+            waits.append(milliseconds_to_post(process, fix(101, entity=f"e{len(waits)}")))
         print(
             f"  a POST through two checkpoints: median {statistics.median(waits):.1f} ms, longest {max(waits):.0f} ms"
         )

@@ -1,6 +1,7 @@
 """`tarry run`: the daemon behind its HTTP server."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -91,4 +92,5 @@ async def serving(settings: Settings, others: Sequence[Output] = ()) -> AsyncIte
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
     async with serving(settings):
+        gc.freeze()  # Loading the kernels has made many objects, which the collector would stop input to look through.
         await stop.wait()
