@@ -48,11 +48,9 @@ def _array(column: Column, words: Ints, heap: Bytes) -> pa.Array:
     if column.kind >= Kind.NUMBER:
         numbers = words.view(np.float64)
         if column.kind is Kind.METRES:
-            np.divide(np.floor(numbers * 1000 + 0.5), 1000, numbers)
+            numbers = np.floor(numbers * 1000 + 0.5) / 1000
         return _masked(pa.float64(), np.isfinite(numbers), numbers)
     if column.kind is Kind.LABEL:
-        if (words == NULL).all():
-            return pa.nulls(len(words), _type(column))
         return pa.array(column.labels).take(_masked(pa.int64(), words != NULL, words))
     return _texts(words, heap) if column.kind is Kind.TEXT else _masked(_type(column), words != NULL, words)
 
