@@ -135,10 +135,10 @@ class DaemonProcess:
         return found and float(found[1])
 
     def updates(self, stream):
-        return read_rows(self.folder / "updates" / stream)
+        return read_rows(self.folder / "updates" / stream, growing=self.process.poll() is None)
 
     def current(self, stream):
         return Table(stream, self.updates(stream)).rows
 
     def final(self, stream):
-        return read_rows(self.folder / "final" / stream)
+        return read_rows(self.folder / "final" / stream, growing=self.process.poll() is None)

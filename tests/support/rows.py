@@ -37,10 +37,11 @@ def jsonl(records):
     return b"".join(orjson.dumps(record) + b"\n" for record in records)
 
 
-def read_rows(path: Path):
-    """A replay's file, or a sink's folder of parts. A line that is still being written is left out."""
+def read_rows(path: Path, growing=False):
+    """A replay's file, or a sink's folder of parts. If `growing`, a line still being written is left out."""
     parts = sorted(path.glob("*.jsonl")) if path.is_dir() else [path] if path.exists() else []
-    return [orjson.loads(line) for part in parts for line in part.read_bytes().split(b"\n")[:-1]]
+    texts = (text[: text.rfind(b"\n") + 1] if growing else text for text in map(Path.read_bytes, parts))
+    return [orjson.loads(line) for text in texts for line in text.splitlines()]
 
 
 def _hashable(value):
