@@ -246,6 +246,11 @@ class Entities:
         if sum(map(len, owned)) < sum(segment.entities for segment in segments):
             self._begin_afresh()  # Or an entity that another shard removes could come back with the next rescaling.
 
+    def unwritten(self) -> tuple[Ints, Ints]:
+        """As a log's."""
+        changed = np.flatnonzero(self.dirty[: self.count])
+        return changed, ints(len(changed), 8 * sum(register.width for register in self._saved))
+
     def flush(self, entities: Ints) -> None:
         names, times = self._copy_names(entities), ints(len(entities))
         registers, text = pack(self._saved, entities, names.text)

@@ -117,14 +117,16 @@ class Log:
         self.arena.drop(entities, before)
         self._entities.dirty[entities] = 1
 
-    def unwritten(self, entities: Ints) -> Runs:
-        return self.arena.read(entities, self._dirty_from[entities], self.end[entities])
+    def unwritten(self) -> tuple[Ints, Ints]:
+        """The entities that have changed since they were last written, and about how many bytes each will take."""
+        changed = np.flatnonzero(self._dirty_from[: self._entities.count * self.end.used] < NEVER)
+        return changed, (self._changes(changed).sizes + 1) * (8 * self.schema.width)
 
     def flush(self, entities: Ints) -> None:
         changed = entities[(self._dirty_from[entities] < NEVER) & (self.kept_from[entities] < self.end[entities])]
         if len(changed):
             keys = self._entities.keys[changed]
-            self.shelf = self.shelf.adding(keys, self._dirty_from[changed], self.unwritten(changed).copy())
+            self.shelf = self.shelf.adding(keys, self._dirty_from[changed], self._changes(changed).copy())
         self._dirty_from[entities] = NEVER
 
     def evict(self, keep: int) -> None:
@@ -153,6 +155,9 @@ class Log:
         """Each entity's key, and the range of times in which the shelf has anything of use."""
         everyone = slice(self._entities.count)
         return self._entities.keys[everyone].copy(), self.kept_from[everyone].copy(), self.end[everyone].copy()
+
+    def _changes(self, entities: Ints) -> Runs:
+        return self.arena.read(entities, self._dirty_from[entities], self.end[entities])
 
     def _cold(self, entities: Ints, low: Ints, high: Ints, once: bool = False) -> Iterator[tuple[Selection, Runs]]:
         """The range's rows on the shelf, newest first. With `once`, only each entity's newest piece."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -11,12 +12,11 @@ from actors.log import Log
 from checkpoints import manifest
 from checkpoints.segments import SegmentStore
 from routing.kernel import Ints
-from routing.runs import ALL, bounded
+from routing.runs import bounded
 from routing.schema import Schema
 
 Table = Entities | Log | Dormant
 #: A slice of writing holds a shard up for about as long as a large batch does.
-_SLICE_ENTITIES = 1 << 13
 _SLICE_BYTES = 4 << 20
 _ROWS_TO_KEEP = (256, 64, 16, 4, 1, 0)
 
@@ -28,6 +28,7 @@ class Tables:
         #: By the prefix of their names: the shard's own entities, and each side input's keys, with their logs.
         self._families: dict[str, tuple[Entities, list[Log]]] = {"": (self.entities, [])}
         self._logs: list[Log] = []
+        self._discarded = False
 
     def new_entities(self, side: str) -> Entities:
         keys, _ = self._families[f"{manifest.SHARED}{side}."] = Entities(self.entities.store), []
@@ -57,7 +58,7 @@ class Tables:
 
     def discard(self) -> None:
         """Leaves the next checkpoint with nothing to write or to keep. No step may follow."""
-        self.entities.dirty[ALL] = 0
+        self._discarded = True
         for table in self.by_name().values():
             table.shelf = replace(table.shelf, segments=())
 
@@ -65,20 +66,20 @@ class Tables:
     def memory(self) -> int:
         return sum(log.arena.size for log in self._logs)
 
-    def flush(self) -> Iterator[None]:
+    def flush(self, *, rows_only: bool = False) -> Iterator[None]:
         """Writes what has changed, pausing after each slice. Steps may run in the pauses."""
-        for entities, logs in self._families.values():
-            dirty, numbering = np.flatnonzero(entities.dirty[: entities.count]), entities.numbering
-            for start in range(0, len(dirty), _SLICE_ENTITIES):
-                some = dirty[start : start + _SLICE_ENTITIES]
-                sizes = np.sum([log.unwritten(some).sizes * (8 * log.schema.width) for log in logs], axis=0)
+        written = 0
+        for entities, logs in () if self._discarded else self._families.values():
+            tables: Sequence[Log | Entities] = logs if rows_only else (*logs, entities)
+            for table in tables:
+                numbering, (changed, sizes) = entities.numbering, table.unwritten()
                 for part in bounded(sizes, _SLICE_BYTES):
-                    entities.flush(some[part])
-                    for log in logs:
-                        log.flush(some[part])
-                    yield
-                    if entities.numbering != numbering:
-                        return
+                    table.flush(changed[part])
+                    if 2 * (written := written + sizes[part].sum()) > _SLICE_BYTES:
+                        written = 0
+                        yield
+                        if entities.numbering != numbering:
+                            return
 
     def snapshot(self) -> manifest.Tables:
         """The segments that hold the shard's whole state as it now stands."""
@@ -103,6 +104,5 @@ class Tables:
     def make_room(self) -> None:
         """Spills at once if the budget is used up, as it is when checkpoints are off or cannot keep pace."""
         if self.memory > self._budget:
-            self.snapshot()
-            for _ in self.evict():
+            for _ in chain(self.flush(rows_only=True), self.evict()):
                 pass

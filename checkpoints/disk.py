@@ -11,6 +11,8 @@ import xxhash
 from numpy.typing import NDArray
 
 Data = bytes | memoryview | NDArray[Any]
+#: A file system frees blocks with the next sync, which should not be a long wait for the journal.
+_FREED_AT_ONCE = 16 << 20
 
 
 def as_bytes(data: Data) -> memoryview:
@@ -66,6 +68,16 @@ def replace(path: Path, content: bytes) -> None:
     sync(draft)
     draft.replace(path)
     sync(path.parent)
+
+
+def delete(paths: Iterable[Path]) -> None:
+    freed = 0
+    for path in paths:
+        freed += path.stat().st_size
+        path.unlink()
+        if freed > _FREED_AT_ONCE:
+            freed = 0
+            sync(path.parent)
 
 
 def numbered(folder: Path, suffix: str) -> dict[int, Path]:

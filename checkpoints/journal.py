@@ -28,7 +28,8 @@ _log = logging.getLogger("tarry")
 _SUFFIX = ".log"
 _MAGIC = b"\xf7tarry\x00\x01"
 _FIELDS = struct.Struct("<8sQQ")  # Magic, and the payload's size and checksum.
-_CACHED_BYTES = 8 << 20
+#: A full file leaves memory, and is small enough to delete between two syncs of its successor.
+_FILE_BYTES = 16 << 20
 _WORD = struct.Struct("<Q")
 _HEADER_SIZE = _FIELDS.size + _WORD.size
 
@@ -122,26 +123,28 @@ class Journal:
 
     def roll(self, first: int) -> None:
         """Entry number `first` and those after it go to a file of their own."""
-        self.close()
-        self._file = FileIO(disk.numbered_path(self._folder, first, _SUFFIX), "a", opener=disk.private)
+        self._begin_file(first)
         self.size = 0
-        disk.sync(self._folder)
 
     def append(self, entry: Entry) -> None:
         """On return, the entry is durable. After an error nothing more may be appended."""
         assert self._file is not None
         payload = _encode(entry)
         header = _header(sum(len(disk.as_bytes(part)) for part in payload), disk.checksum(payload))
-        before, self.size = self.size, self.size + disk.write(self._file, [header, *payload, header])
+        self.size += disk.write(self._file, [header, *payload, header])
         os.fsync(self._file)
-        if self.size // _CACHED_BYTES > before // _CACHED_BYTES:
+        if self._file.tell() > _FILE_BYTES:
             disk.release(self._file)
+            self._begin_file(entry.number + 1)
 
     def drop_before(self, first: int) -> None:
-        for number, path in self.files().items():
-            if number < first:
-                path.unlink()
+        disk.delete(path for number, path in self.files().items() if number < first)
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
+
+    def _begin_file(self, first: int) -> None:
+        self.close()
+        self._file = FileIO(disk.numbered_path(self._folder, first, _SUFFIX), "a", opener=disk.private)
+        disk.sync(self._folder)

@@ -25,8 +25,6 @@ KEY, SINCE, START, STOP, FIRST, LAST, _INDEX_WIDTH = range(7)
 
 _SUFFIX = ".seg"
 _BLOCK = 1 << 20
-#: A file system frees blocks with the next sync, which should not be a long wait for the journal.
-_FREED_AT_ONCE = 32 << 20
 
 
 @dataclass(frozen=True, order=True)
@@ -115,12 +113,6 @@ class SegmentStore:
         disk.sync(self._folder)
 
     def delete(self, numbers: set[int]) -> None:
-        freed = 0
-        for number in numbers:
-            freed += self.path(number).stat().st_size
-            self.path(number).unlink()
-            if freed > _FREED_AT_ONCE:
-                freed = 0
-                disk.sync(self._folder)
-            self._trusted.discard(number)
-            self._unsynced.discard(number)
+        disk.delete(map(self.path, numbers))
+        self._trusted -= numbers
+        self._unsynced -= numbers

@@ -45,6 +45,8 @@ _T = TypeVar("_T")
 _JOURNAL_BYTES = 256 << 20
 #: An erasure brings it forward too, but leaves readers of the event stream the time to see its notice.
 _ERASURE_SECONDS = 3.0
+#: How often it looks for either.
+_LOOKING_SECONDS = 0.2
 #: A step with fewer records for each shard spends most of its time in Python.
 _LIGHT_RECORDS = 1500
 #: Each lane counts arrivals from a number of its own, so that they name records across a cluster.
@@ -73,7 +75,7 @@ class Engine:
         #: Entries pass one at a time, and so do checkpoints.
         self._turn, self._checkpointing = asyncio.Lock(), asyncio.Lock()
         #: Queries pass one at a time, which bounds what they take from input.
-        self._reading, self._journal_full = asyncio.Lock(), asyncio.Event()
+        self._reading = asyncio.Lock()
         #: The erasures that no segment has anything of any more.
         self._purged: list[Erasure] = []
         self._checkpointed_erasures = manifest.erasures
@@ -119,18 +121,16 @@ class Engine:
         self, every: int, stop: asyncio.Event, checkpoint: Callable[[], Awaitable[object]] | None = None
     ) -> None:
         """Returns when `stop` is set, but never in the middle of a checkpoint."""
-        checkpoint, stopping = checkpoint or self.checkpoint, self.spawn(stop.wait())
-        stopping.add_done_callback(lambda _: self._journal_full.set())
+        checkpoint = checkpoint or self.checkpoint
         while not stop.is_set():
             due = time.monotonic() + every / SECOND
-            while (left := due - time.monotonic()) > 0 and not self._journal_full.is_set():
+            while (left := due - time.monotonic()) > 0 and self._folder.journal.size < _JOURNAL_BYTES:
                 due = min(due, time.monotonic() + _ERASURE_SECONDS) if self.publisher.erasures else due
-                await set_within(self._journal_full, min(left, 1))
-            self._journal_full.clear()
-            if not stop.is_set():
-                await checkpoint()
-                await self.tidy()
-                await self.finish_erasures(checkpoint)
+                if await set_within(stop, min(left, _LOOKING_SECONDS)):
+                    return
+            await checkpoint()
+            await self.tidy()
+            await self.finish_erasures(checkpoint)
 
     async def tidy(self) -> None:
         async with self._checkpointing:
@@ -189,8 +189,6 @@ class Engine:
         self._failed = True  # Until the entry is through: nothing may follow one that was lost on the way.
         if self.setup.journalled:
             await self.off_loop(self._folder.journal.append, entry)
-            if self._folder.journal.size > _JOURNAL_BYTES:
-                self._journal_full.set()
         verdicts = await self._dispatch(entry)
         self._failed = False
         return verdicts

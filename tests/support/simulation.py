@@ -19,7 +19,7 @@ import uvloop
 
 from actors import cursor, stage, tables
 from actors.queries import Query
-from checkpoints import compaction
+from checkpoints import compaction, journal
 from checkpoints.folder import claim
 from processor import plan, publisher
 from processor.configure import check_settings
@@ -51,7 +51,8 @@ class Simulation:
         # Small limits make a few hundred events take every path that millions would. The least are slow.
         monkeypatch.setattr(cursor, "SLICE_ROWS", chance.choices([4, 30, 1 << 16], [1, 3, 3])[0])
         monkeypatch.setattr(stage, "_SPACING", chance.choice([1, 3, 16]))
-        monkeypatch.setattr(tables, "_SLICE_ENTITIES", chance.choice([1, 1 << 14]))
+        monkeypatch.setattr(tables, "_SLICE_BYTES", chance.choice([1000, 1 << 22]))
+        monkeypatch.setattr(journal, "_FILE_BYTES", chance.choice([5000, 1 << 23]))
         monkeypatch.setattr(compaction, "_SEGMENT_BYTES", chance.choice([1, 2000, 1 << 24]))
         monkeypatch.setattr(publisher, "DELIVERY_ROWS", chance.choice([5, 1 << 14]))
         monkeypatch.setattr(files.RolledFiles, "part_bytes", chance.choice([5000, 1 << 28]))
