@@ -17,6 +17,12 @@ _LEAST_ROWS, _STEPS = 1 << 10, 12
 
 
 @helper
+def _room(size: int) -> int:
+    """Half as much again for a few rows, and a quarter for many."""
+    return min(size + 1 >> 1, (size >> 2) + 4)
+
+
+@helper
 def _guess(block: Ints, time: int) -> int:
     """Where a time would be if the rows were evenly spread, as they nearly are. It touches none of them."""
     share = (min(max(time, block[_FIRST]), block[_LAST]) - block[_FIRST]) / (block[_LAST] - block[_FIRST] + 1)
@@ -83,7 +89,7 @@ def _replace(
         size = kept + added
         if start + size > block[_LIMIT]:
             if size + (kept >> 3) > block[_LIMIT] - block[_BASE]:
-                capacity = size + (kept + 1 >> 1)
+                capacity = size + _room(kept)
                 if top + capacity > len(rows):
                     return i, top
                 block[_BASE], block[_LIMIT] = top, top + capacity
@@ -106,7 +112,7 @@ def _close_up(rows: Rows, blocks: Rows, order: Ints) -> int:
         block = blocks[order[i]]
         prefetch_row(blocks, ahead(order, i, 2))
         size = block[_STOP] - block[_START]
-        capacity = min(size + (size + 2 >> 1) * (size > 0), block[_LIMIT] - block[_BASE])
+        capacity = min(size + _room(size), block[_LIMIT] - block[_BASE])
         move_rows(rows, top, rows, block[_START], size)
         base = top if size else 0
         block[_BASE], block[_START], block[_STOP], block[_LIMIT] = base, base, base + size, base + capacity
@@ -174,10 +180,10 @@ class Arena:
     def _repack_rows(self, spare: int) -> None:
         blocks = self._blocks.values[: self._entities.count]
         housed = np.flatnonzero(blocks[:, _LIMIT])
-        self._touched = max(self._touched, self._top)
+        self._touched = max(self._touched, used := self._top)
         self._top = _close_up(self._rows, blocks, housed[blocks[housed, _BASE].argsort()])
-        size = self._top + max(self._top // 3, len(blocks) // 4, _LEAST_ROWS) + spare
-        if size > len(self._space) or 3 * size < self._touched:
+        size = self._top + max(self._top // 6, len(blocks) // 4, _LEAST_ROWS) + spare
+        if size > len(self._space) or 3 * max(size, used) < self._touched:
             self._space, self._touched = reserve(size, self._schema.width), 0
             self._space[: self._top] = self._rows[: self._top]
         self._rows = self._space[:size]

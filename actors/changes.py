@@ -68,6 +68,10 @@ class Change(NamedTuple):
     #: The entities' numbers in their shard.
     entities: Ints | None = None
 
+    def select(self, which: slice) -> "Change":
+        entities = None if self.entities is None else self.entities[which]
+        return self._replace(runs=self.runs[which], names=self.names[which], entities=entities)
+
 
 class Size(NamedTuple):
     entities: int

@@ -11,7 +11,7 @@ from routing.kernel import Ints, ints, kernel
 from routing.runs import bounded
 from routing.times import NEVER
 
-#: Work is cut into slices of about so many rows, which bounds its memory.
+#: Work is cut into slices of about so many rows, which bounds its memory. It is part of the state format.
 SLICE_ROWS = 1 << 16
 
 

@@ -58,7 +58,8 @@ class Pipeline:
         self._pending = Cursor([], self._entities)
         self._cursors = [cursor for own in self.streams.values() for cursor in (own.open, own.kept)]
         self._cursors += [self._unpassed, *(cursor for stage in self._stages for cursor in stage.cursors)]
-        self._latest_of = [self.streams[name].log for name in LATEST_OF if name in self.streams]
+        shows_latest = plan.provisional or "latest" in plan.finals
+        self._latest_of = [self.streams[name].log for name in LATEST_OF if name in self.streams and shows_latest]
 
     def accept(self, entities: Ints, new: Runs, rev: int) -> Iterator[Change]:
         """Follows events that have been added to the log."""
@@ -209,7 +210,7 @@ class Pipeline:
             if len(some):
                 stream.kept.advance(some, before)
                 if name not in self._plan.retention:
-                    stream.log.expire(some, np.minimum(before, stream.log.end[some] - (name in LATEST_OF)))
+                    stream.log.expire(some, np.minimum(before, stream.log.end[some] - (stream.log in self._latest_of)))
         self._unpassed.advance(entities, passed)
         self._pending.time[entities] = reduce(
             np.minimum, [*(cursor.time[entities] for cursor in self._cursors), *holds]

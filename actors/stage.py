@@ -115,7 +115,8 @@ class Stage:
             front = self._front(state, low)
             rows, state = self._fold(some, inputs, state, front)
             state.rows[:, _TIME] = times = _after(inputs, low)
-            self.base.replace(some, ints(len(some), BEGINNING), state)
+            if high.min() < NEVER:
+                self.base.replace(some, ints(len(some), BEGINNING), state)
             if self._feedback and inputs[-1].total:
                 self._feedback.expire(some, times)
             if self._hold:

@@ -6,7 +6,7 @@ cuts its replies by their number of rows alone. That is what lets an output skip
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import orjson
 
 from actors import lags
 from actors.actor import MAILBOX_SIZE, Reply
-from actors.changes import Change, Op, Report, Size
+from actors.changes import Change, Op, Plan, Report, Size
 from actors.operators.joins import RIGHT_ARRIVAL
 from actors.shard import Shard
 from checkpoints.disk import Data
@@ -31,8 +31,12 @@ from routing.entry import Entry
 from routing.horizons import Watermark, merge
 from routing.kernel import Bytes, Ints
 from routing.records import Verdict
+from routing.runs import bounded
 
+#: It decides the order of a daemon's rows, and so is part of the state format.
 DELIVERY_ROWS = 1 << 14
+#: A replay cuts its outputs back on resuming, so it is free to use the size that keeps least in memory.
+_PIECE_ROWS = 1 << 13
 #: Of each shard, the first to be seen.
 SAMPLED_ENTITIES = 64
 
@@ -40,8 +44,7 @@ SAMPLED_ENTITIES = 64
 def _encode(change: Change, channel: Channel, rev: int) -> Data:
     if channel.sample:
         assert change.entities is not None
-        some = slice(int(change.entities.searchsorted(SAMPLED_ENTITIES)))
-        change = change._replace(runs=change.runs[some], names=change.names[some])
+        change = change.select(slice(int(change.entities.searchsorted(SAMPLED_ENTITIES))))
     if not channel.arrow:
         return jsonl.encode(change, channel, rev)
     from processor.sinks import arrow  # Slow to import.
@@ -73,21 +76,29 @@ class Delivery:
         return self.parts
 
 
+def _pieces(change: Change, plan: Plan) -> Iterable[Change]:
+    if change.stream not in plan.wanted(change.op):
+        return ()
+    return [change] if plan.provisional else map(change.select, bounded(change.runs.sizes, _PIECE_ROWS))
+
+
 def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel]) -> Generator[Delivery, None, Delivery]:
     """A shard's step, encoded on the shard's own thread."""
     changes, delivery = shard.step(entry, rows), Delivery()
+    full = DELIVERY_ROWS if shard.plan.provisional else _PIECE_ROWS // 2
     while True:
         try:
             change = next(changes)
         except StopIteration as end:
             delivery.report = end.value
             return delivery
-        delivery.add(change, channels, entry.number)
         if change.stream in shard.plan.unmatched and change.op in (Op.UPSERT, Op.FINAL):
             delivery.matched[change.stream].update(change.runs.copy().column(RIGHT_ARRIVAL.name).tolist())
-        if delivery.rows.total() >= DELIVERY_ROWS:
-            yield delivery
-            delivery = Delivery()
+        for piece in _pieces(change, shard.plan):
+            delivery.add(piece, channels, entry.number)
+            if delivery.rows.total() >= full:
+                yield delivery
+                delivery = Delivery()
 
 
 class Step(NamedTuple):

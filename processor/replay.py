@@ -27,7 +27,7 @@ from routing.records import Batch, empty_batch
 from routing.router import Parcel
 
 #: Entities are held against their horizons after about so many records. Fewer sweeps cost less, and more memory.
-SWEEP_RECORDS = 400_000
+SWEEP_RECORDS = 250_000
 
 
 @dataclass

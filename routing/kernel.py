@@ -132,6 +132,7 @@ def kernel(function: _Function) -> _Function:
         return compiled
 
     compiled._compile_for_args = load  # numba would compile again for each layout of array that it is given.
+    compiled._cache.load_overload = compiled._cache._load_overload  # It would first import all of its compiler.
     _loaders.append(load)
     return cast(_Function, compiled)
 
