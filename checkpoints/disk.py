@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import xxhash
@@ -45,7 +45,7 @@ def write(file: FileIO, parts: Iterable[Data]) -> int:
     return size
 
 
-def release(file: FileIO) -> None:
+def release(file: IO[bytes]) -> None:
     """Has the system begin to write a file that will not be read, and free the memory of what it has written."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

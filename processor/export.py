@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,7 +20,8 @@ from checkpoints import disk
 from processor.links import OutageError
 from processor.plan import Setup
 from processor.settings import OffloadSettings, Settings
-from processor.sinks import arrow, tables
+from processor.sinks import arrow
+from processor.sinks.tables import TableWriter
 from processor.snapshots import Snapshot, scratch, snapshots
 from processor.storage import Storage
 from processor.streams import stored_streams
@@ -62,23 +63,26 @@ class Export:
         return f"{self.offload.to.rstrip('/')}/{name}"
 
     def _write(self, folder: Path, stop: threading.Event) -> dict[str, Any]:
-        """A cluster's lanes come one after another, so each stream is first gathered in a draft."""
         names, since = self.offload.streams or stored_streams(self.settings), None
-        horizons, counts = dict[str, int](), dict.fromkeys(names, 0)
-        for snapshot in snapshots(self.settings, self.setup):
-            since = max(self.since, behind(snapshot.clock, self.offload.window)) if since is None else since
-            horizons = {name: min(own, horizons.get(name, own)) for name, own in snapshot.horizons.items()}
-            for name in names:
-                with (folder / name).open("ab") as file:
+        files = {name: f"{name}.{self.offload.format}" for name in names}
+        horizons, counts, writers = dict[str, int](), dict.fromkeys(names, 0), dict[str, TableWriter]()
+        with ExitStack() as writing:
+            for name, file in files.items():
+                schema = arrow.schema_of(queried_schema(self.setup.plan.schemas[name]))
+                writers[name] = writing.enter_context(closing(TableWriter(folder / file, schema, geo=True)))
+            for snapshot in snapshots(self.settings, self.setup):
+                since = max(self.since, behind(snapshot.clock, self.offload.window)) if since is None else since
+                horizons = {name: min(own, horizons.get(name, own)) for name, own in snapshot.horizons.items()}
+                for name, writer in writers.items():
                     for batch in self._batches(snapshot, Query(name, since=since, until=self.until), stop):
                         counts[name] += len(batch)
-                        file.write(batch.serialize())
-        streams = {}
-        for name in names:
-            schema, file_name = queried_schema(self.setup.plan.schemas[name]), f"{name}.{self.offload.format}"
-            tables.write(folder / file_name, arrow.schema_of(schema), arrow.read(folder / name, schema), geo=True)
-            (folder / name).unlink()
-            streams[name] = {"file": file_name, "rows": counts[name], "horizon": rfc3339(horizons.get(name, BEGINNING))}
+                        writer.add(batch)
+            for writer in writers.values():
+                writer.finish()
+        streams = {
+            name: {"file": file, "rows": counts[name], "horizon": rfc3339(horizons.get(name, BEGINNING))}
+            for name, file in files.items()
+        }
         span = {"from": rfc3339(BEGINNING if since is None else since), "to": rfc3339(self.until)}
         return {"made_at": rfc3339(self.setup.now()), **span, "final_only": self.offload.final, "streams": streams}
 

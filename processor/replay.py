@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from actors.changes import Plan
 from actors.operators.usual_inputs import MAINTENANCE, ROUTES
 from checkpoints.folder import StateFolder, claim
 from processor.annotation import Annotated
@@ -16,6 +17,7 @@ from processor.decode.fields import FieldMap, FieldMaps
 from processor.engine import Engine, running
 from processor.plan import make_setup
 from processor.settings import Settings
+from processor.sinks.output import Channel
 from processor.sinks.result_file import ResultFile
 from processor.sources.files import STDIN, Reader, expand, open_reader
 from processor.streams import box_columns, chosen_streams
@@ -66,12 +68,12 @@ class Replay:
         self.sizes = {name: 0 if name == STDIN else Path(name).stat().st_size for name in inputs}
         chosen = chosen_streams(settings, eta=any(name in (ROUTES.name, MAINTENANCE.name) for name, _ in sides))
         streams = dict.fromkeys([*chosen, "rejected"])
-        self.outputs = [ResultFile(out, stream, form, always=stream in chosen) for stream in streams]
+        setup = make_setup(settings, (Channel(stream, updates=False) for stream in streams), provisional=False)
+        self.outputs = [self._output(stream, form, setup.plan, always=stream in chosen) for stream in streams]
         for output in self.outputs:
             if output.path.exists() and any(output.path.samefile(name) for name in inputs if name != STDIN):
                 raise InputError(f"{output.path} is an input, and would be written over. Choose another --out.")
         self.samples = [Sample(stream) for stream in streams if stream not in ("events", "latest", "eta", "rejected")]
-        setup = make_setup(settings, (output.channel for output in self.outputs), provisional=False)
         maps = FieldMaps(settings, setup.plan)
         self._fields = dict.fromkeys(files, maps[None]) | {file: maps[name] for name, file in sides}
         if len(self._fields) < len({*sides, *files}):
@@ -90,11 +92,8 @@ class Replay:
         """`progress` is told how many bytes have been read. With a state, `stop` leaves a checkpoint to resume."""
         self._prepare()
         outcome, schemas = self._outcome, self._setup.plan.schemas
-        with self._state() as folder, ExitStack() as finishing:
+        with self._state() as folder:
             async with running(self._setup, folder, [*self.outputs, *self.samples]) as engine:
-                for output in (output for output in self.outputs if output.channel.arrow):
-                    output.convert(schemas[output.name])
-                    finishing.callback(lambda output=output: output.finish(complete=outcome.complete))  # type: ignore[misc]
                 done = asyncio.Event()
                 if self.settings.state:
                     checkpoints = engine.spawn(engine.keep_checkpointing(self.settings.checkpoint_every, done))
@@ -107,11 +106,22 @@ class Replay:
                 if self.settings.state:
                     await checkpoints
                     await engine.checkpoint()
+                for output in self.outputs if outcome.complete else ():
+                    await engine.off_loop(output.finish)
                 self._outcome.tally = engine.publisher.tally
                 self._outcome.entities = sum(size.entities for size in engine.publisher.sizes)
         if outcome.complete:
             write_report(self.out, self.settings.dashboard, self.samples, outcome.tally, outcome.entities, schemas)
         return outcome
+
+    def _output(self, stream: str, form: str, plan: Plan, *, always: bool) -> ResultFile:
+        if form == "jsonl" or stream == "rejected":  # Rejected records have no fixed columns.
+            return ResultFile(self.out / f"{stream}.jsonl", stream, always=always)
+        from processor.sinks.table_file import TableFile  # Slow to import.
+
+        return TableFile(
+            self.out / f"{stream}.{form}", stream, plan.schemas[stream], resumable=bool(self.settings.state)
+        )
 
     def _prepare(self) -> None:
         for name in self.sizes:

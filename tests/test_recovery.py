@@ -194,18 +194,20 @@ async def test_a_crashed_shard_stops_everything_and_commits_nothing(tmp_path, mo
             assert len([row for row in read_rows(tmp_path / "firehose" / "points") if row["op"] == "upsert"]) == 1
 
 
-def test_a_killed_replay_resumes(daemon, replay):
+@pytest.mark.parametrize("form", ["jsonl", "csv"])
+def test_a_killed_replay_resumes(daemon, replay, form):
     path = replay.file([fix(n, 51.2 + n % 7 / 1e4, entity=f"e{n % 50}") for n in range(400_000)])
     settings = {"lateness": "1m", "streams": ["points"], "shards": 2}
     daemon.settings = settings | {"state": "state", "checkpoint_every": "20ms"}
-    command = ("replay", path, "--out", "resumed")
+    command = ("replay", path, "--format", form, "--out", "resumed")
     daemon.launch(*command)
     manifest = daemon.folder / "state" / "manifest.json"
     eventually(lambda: manifest.exists() and orjson.loads(manifest.read_bytes())["checkpoint"]["outputs"].get("points"))
     daemon.kill()
     assert daemon.launch(*command).wait() == 0
-    lines = [
-        sorted((out / "points.jsonl").read_bytes().splitlines())
-        for out in (daemon.folder / "resumed", replay(path, **settings).out)
-    ]
+    daemon.settings = settings
+    assert daemon.launch(*command[:-1], "whole").wait() == 0
+    files = [daemon.folder / out / f"points.{form}" for out in ("resumed", "whole")]
+    lines = [sorted(file.read_bytes().splitlines()) for file in files]
+    assert len(lines[0]) >= 400_000 and not list(daemon.folder.glob("*/.*"))
     assert lines[0] == lines[1]

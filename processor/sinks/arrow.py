@@ -1,8 +1,5 @@
 """Encodes rows as Arrow. A text column has any other JSON value as its JSON."""
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import numpy as np
 import pyarrow as pa
 
@@ -30,14 +27,6 @@ def to_batch(change: Change) -> pa.RecordBatch:
 
 def encode(change: Change) -> memoryview:
     return memoryview(to_batch(change).serialize()).cast("B")
-
-
-def read(path: Path, schema: Schema, start: int = 0, stop: int | None = None) -> Iterator[pa.RecordBatch]:
-    """Reads a file of what `encode` gave, or a part of one."""
-    with pa.OSFile(str(path)) as file:
-        file.seek(start)
-        while file.tell() < (file.size() if stop is None else stop):
-            yield pa.ipc.read_record_batch(pa.ipc.read_message(file), schema_of(schema))
 
 
 def _type(column: Column) -> pa.DataType:

@@ -1,10 +1,10 @@
 """Writes a whole stream as Parquet, CSV or GeoJSON, by the file's suffix."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
@@ -23,35 +23,53 @@ _GROUP_ROWS = 1 << 17
 _FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+-]?[0-9]+(\.[0-9]+)?$"
 
 
-def write(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, geo: bool = False) -> None:
-    """The file appears whole, or not at all. With `geo`, Parquet is GeoParquet where the rows have a place."""
-    draft, groups = path.with_name(f".{path.name}.new"), _groups(schema, batches)
-    if geo and path.suffix == ".parquet" and any(own <= {*schema.names} for own in _PLACED):
-        schema, groups = _with_geometry(schema.empty_table()).schema, map(_with_geometry, groups)
-    try:
-        {".parquet": _parquet, ".csv": _csv, ".geojson": _geojson}[path.suffix](draft, schema, groups)
-        disk.sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+class TableWriter:
+    """The file appears whole on `finish`, or not at all. Every method blocks.
+
+    With `geo`, Parquet is GeoParquet where the rows have a place.
+    """
+
+    def __init__(self, path: Path, schema: pa.Schema, *, geo: bool = False) -> None:
+        self._path, self._draft = path, path.with_name(f".{path.name}.new")
+        self._geo = geo and path.suffix == ".parquet" and any(own <= {*schema.names} for own in _PLACED)
+        self._schema, self._group, self._rows = schema, list[pa.RecordBatch](), 0
+        self._file = self._draft.open("wb")
+        form = {".parquet": _parquet, ".csv": _Csv, ".geojson": _GeoJson}[path.suffix]
+        self._form = form(self._file, self._table().schema)
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self._group.append(batch)
+        self._rows += len(batch)
+        if self._rows >= _GROUP_ROWS:
+            self._write_group()
+
+    def finish(self) -> None:
+        if self._rows:
+            self._write_group()
+        self._form.close()
+        self._file.close()
+        disk.sync(self._draft)
+        self._draft.replace(self._path)
+
+    def close(self) -> None:
+        if not self._file.closed:
+            with suppress(OSError), self._file:  # Whatever stopped it has been raised already.
+                self._form.close()
+        self._draft.unlink(missing_ok=True)
+
+    def _table(self) -> pa.Table:
+        table = pa.Table.from_batches(self._group, self._schema)
+        return _with_geometry(table) if self._geo else table
+
+    def _write_group(self) -> None:
+        self._form.write_table(self._table())
+        self._group, self._rows = [], 0
+        disk.release(self._file)
 
 
-def _groups(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    group, rows = [], 0
-    for batch in batches:
-        group.append(batch)
-        if (rows := rows + len(batch)) >= _GROUP_ROWS:
-            yield pa.Table.from_batches(group, schema)
-            group, rows = [], 0
-    if rows:
-        yield pa.Table.from_batches(group, schema)
-
-
-def _parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+def _parquet(file: BinaryIO, schema: pa.Schema) -> pq.ParquetWriter:
     texts = [field.name for field in schema if pa.types.is_large_string(field.type)]
-    with pq.ParquetWriter(path, schema, use_dictionary=texts, write_statistics=["entity", "time"]) as writer:
-        for table in tables:
-            writer.write_table(table)
+    return pq.ParquetWriter(file, schema, use_dictionary=texts, write_statistics=["entity", "time"])
 
 
 def _with_geometry(table: pa.Table) -> pa.Table:
@@ -77,16 +95,20 @@ def _ring(geohash: str) -> list[list[float]]:
     return [[west, south], [east, south], [east, north], [west, north], [west, south]]
 
 
-def _csv(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    names = _inert(pa.array(schema.names, pa.large_string())).to_pylist()
+class _Csv:
+    def __init__(self, file: BinaryIO, schema: pa.Schema) -> None:
+        self._names = _inert(pa.array(schema.names, pa.large_string())).to_pylist()
+        self._writer = pyarrow.csv.CSVWriter(file, self._spelt(schema.empty_table()).schema)
 
-    def spelt(table: pa.Table) -> pa.Table:
+    def write_table(self, table: pa.Table) -> None:
+        self._writer.write_table(self._spelt(table))
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _spelt(self, table: pa.Table) -> pa.Table:
         columns = (_inert(own) if pa.types.is_large_string(own.type) else own for own in table.columns)
-        return _with_text_times(pa.table(list(columns), names))
-
-    with pyarrow.csv.CSVWriter(path, spelt(schema.empty_table()).schema) as writer:
-        for table in tables:
-            writer.write_table(spelt(table))
+        return _with_text_times(pa.table(list(columns), self._names))
 
 
 def _inert(texts: pa.Array) -> pa.Array:
@@ -104,14 +126,19 @@ def _with_text_times(table: pa.Table) -> pa.Table:
     )
 
 
-def _geojson(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    with path.open("wb") as file:
+class _GeoJson:
+    def __init__(self, file: BinaryIO, schema: pa.Schema) -> None:
+        self._file, self._separator = file, b"\n"
         file.write(b'{"type":"FeatureCollection","features":[')
-        for number, table in enumerate(tables):
-            rows = _with_text_times(table).to_pylist()
-            features = ({"type": "Feature", "geometry": _geometry(row), "properties": row} for row in rows)
-            file.write((b",\n" if number else b"\n") + b",\n".join(map(orjson.dumps, features)))
-        file.write(b"\n]}\n")
+
+    def write_table(self, table: pa.Table) -> None:
+        rows = _with_text_times(table).to_pylist()
+        features = ({"type": "Feature", "geometry": _geometry(row), "properties": row} for row in rows)
+        self._file.write(self._separator + b",\n".join(map(orjson.dumps, features)))
+        self._separator = b",\n"
+
+    def close(self) -> None:
+        self._file.write(b"\n]}\n")
 
 
 def _geometry(row: dict[str, Any]) -> dict[str, Any] | None:
