@@ -6,7 +6,7 @@ cuts its replies by their number of rows alone. That is what lets an output skip
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import orjson
 
 from actors import lags
 from actors.actor import MAILBOX_SIZE, Reply
-from actors.changes import Change, Op, Plan, Report, Size
+from actors.changes import Change, Op, Report, Size
 from actors.operators.joins import RIGHT_ARRIVAL
 from actors.shard import Shard
 from checkpoints.disk import Data
@@ -35,7 +35,7 @@ from routing.runs import bounded
 
 #: It decides the order of a daemon's rows, and so is part of the state format.
 DELIVERY_ROWS = 1 << 14
-#: A replay cuts its outputs back on resuming, so it is free to use the size that keeps least in memory.
+#: A replay cuts its outputs back on resuming, so it is free to spell fewer rows at a time, and hold less text.
 _PIECE_ROWS = 1 << 13
 #: Of each shard, the first to be seen.
 SAMPLED_ENTITIES = 64
@@ -76,16 +76,10 @@ class Delivery:
         return self.parts
 
 
-def _pieces(change: Change, plan: Plan) -> Iterable[Change]:
-    if change.stream not in plan.wanted(change.op):
-        return ()
-    return [change] if plan.provisional else map(change.select, bounded(change.runs.sizes, _PIECE_ROWS))
-
-
 def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel]) -> Generator[Delivery, None, Delivery]:
     """A shard's step, encoded on the shard's own thread."""
     changes, delivery = shard.step(entry, rows), Delivery()
-    full = DELIVERY_ROWS if shard.plan.provisional else _PIECE_ROWS // 2
+    in_pieces = not (shard.plan.provisional or any(channel.arrow for channel in channels))
     while True:
         try:
             change = next(changes)
@@ -94,9 +88,11 @@ def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel])
             return delivery
         if change.stream in shard.plan.unmatched and change.op in (Op.UPSERT, Op.FINAL):
             delivery.matched[change.stream].update(change.runs.copy().column(RIGHT_ARRIVAL.name).tolist())
-        for piece in _pieces(change, shard.plan):
+        if change.stream not in shard.plan.wanted(change.op):
+            continue
+        for piece in map(change.select, bounded(change.runs.sizes, _PIECE_ROWS)) if in_pieces else [change]:
             delivery.add(piece, channels, entry.number)
-            if delivery.rows.total() >= full:
+            if delivery.rows.total() >= (_PIECE_ROWS // 2 if in_pieces else DELIVERY_ROWS):
                 yield delivery
                 delivery = Delivery()
 

@@ -16,6 +16,7 @@ _YOUNG_OBJECTS = 100_000
 
 def before_imports() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that spin and are never used.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Or it would keep a heap of its own.
     gc.disable()  # Imports make many objects and no garbage.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for option, value in _MALLOC_OPTIONS.items():
@@ -29,6 +30,10 @@ def after_imports() -> None:
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
+
+
+def after_start() -> None:
+    gc.freeze()  # Loading the kernels has made many objects, which the collector would stop input to look through.
 
 
 def _start_compiler() -> None:

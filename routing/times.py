@@ -15,6 +15,7 @@ BEGINNING, NEVER = -(2**61), 2**61
 #: The years 1 to 9999, which RFC 3339 can spell.
 FIRST_TIME, LAST_TIME = -62_135_596_800 * SECOND, 253_402_300_799 * SECOND
 
+DATE_BYTES = len("2013-01-01")
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNITS = {"d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1000, "us": 1}
 
@@ -70,7 +71,7 @@ def put_date(out: Bytes, at: int, days: int) -> int:
     date = digits(year * 10_000 + month * 100 + day) | ZEROS
     put_word(out, at, date & 0xFFFFFFFF | (date >> 32 & 0xFFFF) << 40 | 0x2D00002D00000000)
     put_word(out, at + 8, date >> 48)
-    return at + 10
+    return at + DATE_BYTES
 
 
 @helper

@@ -13,7 +13,7 @@ from routing.machine import as_float, as_word
 from routing.runs import Runs, find_time
 from routing.schema import Column, Kind, Schema, columns
 from routing.text import NULL, new_heap, reference
-from routing.times import BEGINNING, DAY, EPOCH, FIRST_TIME, LAST_TIME, NEVER, from_datetime, put_date
+from routing.times import BEGINNING, DATE_BYTES, DAY, EPOCH, FIRST_TIME, LAST_TIME, NEVER, from_datetime, put_date
 
 _MEMORY = (
     Column("until", Kind.TIME),
@@ -21,7 +21,7 @@ _MEMORY = (
     *columns(Kind.NUMBER, "total_m", "jam_m", "total_before", "jam_before"),
 )
 _UNTIL, _FIXES, _TOTAL, _JAM, _TOTAL_BEFORE, _JAM_BEFORE = range(len(_MEMORY))
-_DATE_BYTES, _DENSE_DAYS = len("2024-05-01"), 400
+_DENSE_DAYS = 400
 
 
 @kernel
@@ -46,9 +46,9 @@ def _sum(points: Rows, starts: Ints, stops: Ints, state: Rows, days: Rows, out: 
                     points[end - 1, TOTAL],
                     points[end - 1, JAM],
                 )
-            day, at, row = find_time(days, 0, len(days), own[_UNTIL]) - 1, count * _DATE_BYTES, end
+            day, at, row = find_time(days, 0, len(days), own[_UNTIL]) - 1, count * DATE_BYTES, end
             put_date(heap, at, days[day, 1])
-            out[count, 0], out[count, 1], out[count, 2] = days[day, 0], own[_UNTIL], reference(at, at + _DATE_BYTES)
+            out[count, 0], out[count, 1], out[count, 2] = days[day, 0], own[_UNTIL], reference(at, at + DATE_BYTES)
             out[count, 3] = as_word(as_float(own[_TOTAL]) - as_float(own[_TOTAL_BEFORE]))
             out[count, 4], out[count, 5] = as_word(as_float(own[_JAM]) - as_float(own[_JAM_BEFORE])), own[_FIXES]
             count += 1
@@ -81,7 +81,7 @@ class Days(Operator):
             self._days(np.concatenate((times, state.column("until")))),
             np.minimum(spans, points.sizes + 1).sum(),
         )
-        rows, heap = blank_rows(size, self.schema.width), new_heap(size * _DATE_BYTES)
+        rows, heap = blank_rows(size, self.schema.width), new_heap(size * DATE_BYTES)
         edges = np.empty(len(points) + 1, np.int64)
         _sum(points.rows, points.starts, points.stops, state.rows, days, rows, heap, edges)
         return Runs(self.schema, rows[: edges[-1]], edges[:-1], edges[1:], heap).since(work.front), state

@@ -1,7 +1,6 @@
 """`tarry run`: the daemon behind its HTTP server."""
 
 import asyncio
-import gc
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -11,6 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from checkpoints.folder import StateFolder, claim
+from processor import runtime
 from processor.api.guard import guard
 from processor.api.routes import MAX_BODY_BYTES, Routes
 from processor.daemon import Daemon, started
@@ -92,5 +92,5 @@ async def serving(settings: Settings, others: Sequence[Output] = ()) -> AsyncIte
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
     async with serving(settings):
-        gc.freeze()  # Loading the kernels has made many objects, which the collector would stop input to look through.
+        runtime.after_start()
         await stop.wait()

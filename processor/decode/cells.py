@@ -4,10 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
-import numpy as np
-
-from routing.kernel import Bytes, Rows, blank_rows, helper, kernel
-from routing.machine import byte, trailing_zeros, wrapping_add
+from routing.kernel import Bytes, Rows, blank_rows, helper
 from routing.records import START, STOP, UPLOAD
 
 #: A cell is two words: its column and form, and then a reference to its text or else its value.
@@ -55,11 +52,6 @@ SHAPE_FAULTS = {
 
 #: What a scanning kernel returns in place of a position when one of its outputs is full.
 NO_ROOM = -1
-LINE_FEED, RETURN, _QUOTE, _BACKSLASH, _SPACE = b'\n\r"\\ '
-#: Text is read a word at a time, and the top bit of each byte then says something of that byte.
-_ONES = 0x0101010101010101
-TOP_BITS = ~(0x7F * _ONES)
-_COUNTED_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -101,50 +93,3 @@ def put_cell(cells: Rows, at: int, column: int, form: int, value: int) -> None:
 def put_record(records: Rows, at: int, start: int, stop: int, first_cell: int, end_cell: int, shape: int) -> None:
     records[at, START], records[at, STOP], records[at, UPLOAD] = start, stop, -1
     records[at, FIRST_CELL], records[at, END_CELL], records[at, SHAPE] = first_cell, end_cell, shape
-
-
-@helper
-def at_least(eight: int, least: int) -> int:
-    return (wrapping_add(eight & ~TOP_BITS, (0x80 - least) * _ONES) | eight) & TOP_BITS
-
-
-@helper
-def other_than(eight: int, char: int) -> int:
-    return at_least(eight ^ char * _ONES, 1)
-
-
-@helper
-def special_bytes(eight: int) -> int:
-    """Those that cannot stand in a JSON string as they are."""
-    return at_least(eight, _SPACE) & other_than(eight, _QUOTE) & other_than(eight, _BACKSLASH) ^ TOP_BITS
-
-
-@helper
-def before_first(flags: int, next_flags: int) -> int:
-    """How many bytes of two words come before the first that is flagged. Two at once halve the wait for them."""
-    return (trailing_zeros(flags) if flags else 64 + trailing_zeros(next_flags)) >> 3
-
-
-@helper
-def ends_line(char: int) -> bool:
-    return char in (LINE_FEED, RETURN)
-
-
-@helper
-def end_of_line(text: Bytes, at: int, end: int) -> int:
-    while at < end and not ends_line(byte(text, at)):
-        at += 1
-    return at
-
-
-@kernel
-def count_lines(text: Bytes, start: int, stop: int) -> int:
-    """How many lines end in the range, whichever of the three usual ways they end."""
-    count = 0
-    for first in range(start, stop, _COUNTED_AT_ONCE):
-        few = np.uint8(0)  # So that a vector instruction takes many bytes.
-        for at in range(_COUNTED_AT_ONCE if first + _COUNTED_AT_ONCE <= stop else stop - first):
-            char, after = byte(text, first + at), byte(text, first + at + 1)
-            few = np.uint8(few + ((char == LINE_FEED) | ((char == RETURN) & (after != LINE_FEED))))
-        count += int(few)
-    return count

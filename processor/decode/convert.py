@@ -3,18 +3,9 @@
 import math
 from enum import IntEnum
 
-from processor.decode.cells import (
-    END_CELL,
-    FIRST_CELL,
-    FORM_BITS,
-    FORM_MASK,
-    SHAPE,
-    TOP_BITS,
-    Form,
-    Shape,
-    special_bytes,
-)
+from processor.decode.cells import END_CELL, FIRST_CELL, FORM_BITS, FORM_MASK, SHAPE, Form, Shape
 from processor.decode.numbers import UNREAD, decimal, from_short, iso_time, looks_dated, to_epoch, to_float, to_integer
+from processor.decode.searching import TOP_BITS, special_bytes
 from routing.kernel import Bytes, Ints, Rows, helper, kernel
 from routing.machine import as_float, as_word, byte, unsigned_shift, word, wrapping_add
 from routing.records import (

@@ -4,21 +4,8 @@ A quoted cell may span lines only if its record then fits the header. Otherwise 
 alone is at fault, so a stray quote never takes the lines after it.
 """
 
-from processor.decode.cells import (
-    NO_ROOM,
-    TOP_BITS,
-    Form,
-    Scanned,
-    Scratch,
-    Shape,
-    at_least,
-    before_first,
-    end_of_line,
-    ends_line,
-    other_than,
-    put_cell,
-    put_record,
-)
+from processor.decode.cells import NO_ROOM, Form, Scanned, Scratch, Shape, put_cell, put_record
+from processor.decode.searching import TOP_BITS, at_least, before_first, end_of_line, ends_line, other_than
 from routing.kernel import Bytes, Ints, Rows, helper, kernel
 from routing.machine import byte, word
 from routing.text import reference

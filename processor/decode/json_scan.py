@@ -11,22 +11,8 @@ of an error. A document ends in a zero byte, which nothing matches.
 import numpy as np
 import orjson
 
-from processor.decode.cells import (
-    MAX_NESTING,
-    NO_ROOM,
-    TOP_BITS,
-    Form,
-    Scanned,
-    Scratch,
-    Shape,
-    at_least,
-    before_first,
-    end_of_line,
-    ends_line,
-    put_cell,
-    put_record,
-    special_bytes,
-)
+from processor.decode.cells import MAX_NESTING, NO_ROOM, Form, Scanned, Scratch, Shape, put_cell, put_record
+from processor.decode.searching import TOP_BITS, at_least, before_first, end_of_line, ends_line, special_bytes
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, ints, kernel
 from routing.machine import byte, word
 from routing.records import UPLOAD

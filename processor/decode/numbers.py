@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from processor.decode.cells import FORM_MASK, Form, at_least, before_first
+from processor.decode.cells import FORM_MASK, Form
+from processor.decode.searching import at_least, before_first
 from routing.digits import EIGHT_DIGITS, ZEROS, put_integer
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, kernel
 from routing.machine import (

@@ -1,5 +1,7 @@
 """Encodes rows as Arrow. A text column has any other JSON value as its JSON."""
 
+import functools
+
 import numpy as np
 import pyarrow as pa
 
@@ -10,9 +12,11 @@ from routing.text import NULL, RAW, adopt_text, lengths, new_heap
 from routing.values import text_value
 
 _TYPES = {Kind.TIME: pa.timestamp("us", "UTC"), Kind.INTEGER: pa.int64(), Kind.TEXT: pa.large_string()}
+_FLOAT = pa.float64()
 _BACKSLASH = ord("\\")
 
 
+@functools.lru_cache(64)
 def schema_of(schema: Schema) -> pa.Schema:
     return pa.schema([("entity", pa.large_string()), *((column.name, _type(column)) for column in schema.shown)])
 
@@ -29,8 +33,13 @@ def encode(change: Change) -> memoryview:
     return memoryview(to_batch(change).serialize()).cast("B")
 
 
+@functools.cache
+def _labels(column: Column) -> pa.Array:
+    return pa.array(column.labels)
+
+
 def _type(column: Column) -> pa.DataType:
-    return pa.array(column.labels).type if column.kind is Kind.LABEL else _TYPES.get(column.kind, pa.float64())
+    return _labels(column).type if column.kind is Kind.LABEL else _TYPES.get(column.kind, _FLOAT)
 
 
 def _array(column: Column, words: Ints, heap: Bytes) -> pa.Array:
@@ -38,9 +47,9 @@ def _array(column: Column, words: Ints, heap: Bytes) -> pa.Array:
         numbers = words.view(np.float64)
         if column.kind is Kind.METRES:
             numbers = np.floor(numbers * 1000 + 0.5) / 1000
-        return _masked(pa.float64(), np.isfinite(numbers), numbers)
+        return _masked(_FLOAT, np.isfinite(numbers), numbers)
     if column.kind is Kind.LABEL:
-        return pa.array(column.labels).take(_masked(pa.int64(), words != NULL, words))
+        return _labels(column).take(_masked(pa.int64(), words != NULL, words))
     return _texts(words, heap) if column.kind is Kind.TEXT else _masked(_type(column), words != NULL, words)
 
 

@@ -27,7 +27,7 @@ from routing.text import (
     spanning,
     start_of,
 )
-from routing.times import BEGINNING, DAY, SECOND, put_clock, put_date, rfc3339
+from routing.times import BEGINNING, DATE_BYTES, DAY, SECOND, put_clock, put_date, rfc3339
 
 #: How every line begins. `entity` is as it is spelt there, and absent from a global mark.
 ROW_HEAD = re.compile(
@@ -41,7 +41,6 @@ _MICROS = int.from_bytes(b".\0\0\0\0\0\0Z", "little")
 #: `numbers` or else where its `choices` begin.
 _KIND, _OPTIONAL, _LABEL, _PLACE = range(4)
 _LONGEST_VALUE = len('"2013-01-01T00:00:00.000000Z"')
-_DATE_BYTES = len("2013-01-01")
 _LONG, _EXPONENT = -1, 0x7FF << 52
 
 
@@ -157,7 +156,7 @@ def _encode(
                     if kind == Kind.TEXT.value:
                         at = put_text(out, at + 1, text, value)
                     elif 0 <= value - midnight < DAY:
-                        at = _put_time(out, _put_short(out, at + 1, out, dated_at, _DATE_BYTES), value - midnight)
+                        at = _put_time(out, _put_short(out, at + 1, out, dated_at, DATE_BYTES), value - midnight)
                     else:
                         midnight, dated_at = value - value % DAY, at + 1
                         at = _put_time(out, put_date(out, dated_at, value // DAY), value - midnight)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from processor.decode.cells import count_lines
 from processor.decode.contents import Contents
+from processor.decode.searching import count_lines
 from routing.entry import Entry
 from routing.kernel import Bytes
 from routing.records import ENTITY, RECEIVED, Batch, Verdict

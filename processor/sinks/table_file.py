@@ -14,7 +14,7 @@ from processor.sinks.tables import TableWriter
 from routing.schema import Schema
 
 #: Enough that the shards go on while a group of rows is being written.
-_WAITING_WRITES = 8
+_WAITING_WRITES = 2
 
 
 class TableFile(ResultFile):

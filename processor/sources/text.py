@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from processor.decode.cells import count_lines
 from processor.decode.decoder import Decoder
 from processor.decode.fields import FieldMap
 from processor.decode.json_scan import JsonScanner
+from processor.decode.searching import count_lines
 from processor.decode.spellings import TimeReader
 from processor.sources.layout import Layout, plain_name
 from routing.kernel import Bytes, ints
