@@ -7,16 +7,17 @@ user's browser, so the request must name a loopback host. Either way it must not
 import base64
 import functools
 import hmac
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
 from pydantic import SecretStr
 
 from processor.api.replies import RefusalError, reply, try_later
 from processor.links import OutageError
 from processor.settings import is_loopback
 
+_Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 #: These show no entity and change nothing.
 OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/metrics", "/openapi.json"})
 
@@ -26,7 +27,7 @@ def _names_loopback(host: str) -> bool:
     return is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0])
 
 
-def _given_token(request: web.Request) -> bytes:
+def _given_token(request: web.BaseRequest) -> bytes:
     """Some phone apps can be given only a URL, and others only a password."""
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":
@@ -35,7 +36,7 @@ def _given_token(request: web.Request) -> bytes:
     return (given if scheme.lower() == "bearer" else request.query.get("token", "")).encode(errors="surrogateescape")
 
 
-def _check(request: web.Request, token: bytes) -> None:
+def _check(request: web.BaseRequest, token: bytes) -> None:
     headers = request.headers
     host = headers.get("Host", "localhost")
     if token and not hmac.compare_digest(_given_token(request), token):
@@ -49,11 +50,11 @@ def _check(request: web.Request, token: bytes) -> None:
         raise RefusalError(403, "A page from another origin is refused.")
 
 
-def guard(token: SecretStr | None) -> Middleware:
+def guard(token: SecretStr | None, handler: _Handler) -> _Handler:
+    """It goes round the whole application, so that a refusal comes before the body is asked for."""
     secret = token.get_secret_value().encode() if token else b""
 
-    @web.middleware
-    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def guarded(request: web.BaseRequest) -> web.StreamResponse:
         try:
             if request.path not in OPEN_PATHS:
                 _check(request, secret)

@@ -64,9 +64,7 @@ async def _json(request: web.Request) -> Any:
     return _parsed(await _body(request, _MAX_QUERY_BYTES))
 
 
-async def _upload(request: web.Request) -> bytes:
-    """The body as JSON."""
-    body = await _body(request)
+def _as_json(body: bytes, request: web.Request) -> bytes:
     if "msgpack" not in request.headers.get("Content-Type", "").lower():
         return body.removeprefix(BOM)
     try:
@@ -136,10 +134,10 @@ class Routes:
         return self.daemon
 
     async def _events(self, request: web.Request) -> web.Response:
-        backfill, body = _is_backfill(request), await _upload(request)
+        backfill, body = _is_backfill(request), _as_json(await _body(request), request)
         receipt = await self._take(body, request.match_info.get("name"), backfill)
         # Devices retry on an error, so a record that was read and refused for good is not one.
-        unreadable = receipt["rejected"].keys() == {"malformed"} and not receipt["accepted"] + receipt["duplicates"]
+        unreadable = not receipt["accepted"] + receipt["duplicates"] and receipt["rejected"].keys() == {"malformed"}
         return reply(receipt, 202 if "queued" in receipt else 400 if unreadable else 200)
 
     async def _osmand(self, request: web.Request) -> web.Response:

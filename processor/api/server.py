@@ -43,17 +43,18 @@ def _close_if_mute(handler: web.RequestHandler) -> None:
 
 @asynccontextmanager
 async def _listening(settings: Settings, routes: Routes) -> AsyncIterator[str]:
-    app = web.Application(middlewares=[guard(settings.token)], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes.table())
     options = {"shutdown_timeout": _LAST_SECONDS, "keepalive_timeout": _IDLE_SECONDS}
     runner, limit = web.AppRunner(app, access_log=None, **options), most_connections(settings)  # type: ignore[arg-type]
     await runner.setup()
+    server = cast(web.Server, runner.server)
+    server.request_handler = guard(settings.token, server.request_handler)
 
     def connection() -> asyncio.BaseProtocol:
-        assert runner.server
-        if len(runner.server.connections) >= limit:
+        if len(server.connections) >= limit:
             return _Busy()
-        asyncio.get_running_loop().call_later(GREETING_SECONDS, _close_if_mute, handler := runner.server())
+        asyncio.get_running_loop().call_later(GREETING_SECONDS, _close_if_mute, handler := server())
         return handler
 
     try:

@@ -12,13 +12,17 @@ from processor.decode.documents import DocumentDecoder
 from processor.decode.fields import FieldMap
 from processor.sinks.rejected import detail
 from routing.clock import Backlog
-from routing.kernel import Bytes, ints
+from routing.kernel import Bytes, Ints, ints
 from routing.records import REJECTIONS, START, Batch, Origin, Verdict
 from routing.router import Parcel
 
 #: Bytes of uploads that may wait, and that one batch may have.
 PILE_BYTES = 32 << 20
 _BATCH_BYTES, _GATHERED_BYTES = 8 << 20, 4 << 20
+#: Less is decoded sooner than it is handed to a thread.
+_LIGHT_BYTES = 1 << 16
+#: About what the loop spends on answering a request and reading its sender's next, which may then join the batch.
+_REQUEST_SECONDS, _LONGEST_PAUSE = 60e-6, 0.01
 _ERRORS_SHOWN = 10
 
 
@@ -47,7 +51,7 @@ class Uploads:
         self._unanswered: deque[list[Upload]] = deque()
         self._last: asyncio.Future[Bytes] | None = None
         self.waiting_bytes = self.refused = 0
-        self._arrived, self._closed = asyncio.Event(), False
+        self._loop, self._arrived, self._closed = asyncio.get_running_loop(), asyncio.Event(), False
         core.report(self._partition, Backlog.NONE)
         core.hold(Hold("devices may have a backlog from before the restart", grace, self._partition))
 
@@ -60,7 +64,7 @@ class Uploads:
             raise FullError
         if backfill:
             self._hold("a backfill")
-        upload = Upload(body, self._core.setup.now(), backfill, asyncio.get_running_loop().create_future())
+        upload = Upload(body, self._core.setup.now(), backfill, self._loop.create_future())
         self._pile.append(upload)
         self.waiting_bytes += len(body)
         self._core.report(self._partition, Backlog.ORDERED)
@@ -88,10 +92,11 @@ class Uploads:
             await self._arrived.wait()
             self._arrived.clear()
             while self._pile:
-                await self._submit(self._next_uploads())
+                await self._submit(uploads := self._next_uploads())
                 # A small batch costs nearly what a large one does, so more are left to gather behind this one.
                 if self._last and self.waiting_bytes < _GATHERED_BYTES:
                     await asyncio.wait([self._last])
+                    await asyncio.sleep(min(len(uploads) * _REQUEST_SECONDS, _LONGEST_PAUSE))
         if self._last:
             await self._last
 
@@ -104,10 +109,11 @@ class Uploads:
 
     async def _submit(self, uploads: list[Upload]) -> None:
         self._unanswered.append(uploads)
-        batch = await asyncio.to_thread(self._decode, uploads)
+        size = sum(len(upload.body) for upload in uploads)
+        batch = self._decode(uploads) if size < _LIGHT_BYTES else await asyncio.to_thread(self._decode, uploads)
         if uploads[0].backfill:
             self._hold("a backfill")
-        self.waiting_bytes -= sum(len(upload.body) for upload in uploads)
+        self.waiting_bytes -= size
         backlog = Backlog.ORDERED if self._pile else Backlog.NONE
         verdicts = self._last = await self._core.submit(Parcel(self._partition, batch, backlog, side=self._side))
 
@@ -129,22 +135,28 @@ class Uploads:
 def _answer(uploads: list[Upload], batch: Batch, verdicts: Bytes) -> None:
     owners = batch.origin.documents_at(batch.spans[:, START])
     counts = np.bincount(owners * len(Verdict) + verdicts, minlength=len(uploads) * len(Verdict))
-    firsts = owners.searchsorted(np.arange(len(uploads) + 1)).tolist()
-    for number, (upload, count) in enumerate(zip(uploads, counts.reshape(len(uploads), -1).tolist(), strict=True)):
-        receipt: dict[str, Any] = {"accepted": count[Verdict.ACCEPTED], "duplicates": count[Verdict.DUPLICATE]}
-        if count[Verdict.PENDING]:
-            receipt["queued"] = count[Verdict.PENDING]
-        receipt["rejected"] = {reason.name.lower(): count[reason] for reason in REJECTIONS if count[reason]}
-        if receipt["rejected"]:
-            own = verdicts[firsts[number] : firsts[number + 1]]
-            rows = np.flatnonzero(own != Verdict.WRAPPER)
-            receipt["errors"] = [
-                {
-                    "record": place,
-                    "reason": Verdict(own[rows[place]]).name.lower(),
-                    "detail": detail(batch, verdicts, firsts[number] + int(rows[place])),
-                }
-                for place in np.flatnonzero(own[rows] >= Verdict.MALFORMED)[:_ERRORS_SHOWN].tolist()
-            ]
+    counts = counts.reshape(len(uploads), -1)
+    receipts: list[dict[str, Any]] = [
+        {"accepted": accepted, "duplicates": duplicates, "rejected": {}}
+        for accepted, duplicates in counts[:, [Verdict.ACCEPTED, Verdict.DUPLICATE]].tolist()
+    ]
+    for number in np.flatnonzero(counts[:, Verdict.PENDING]).tolist():
+        receipts[number]["queued"] = int(counts[number, Verdict.PENDING])
+    for number in np.flatnonzero(counts[:, Verdict.MALFORMED :].any(axis=1)).tolist():
+        count, (first, end) = counts[number].tolist(), owners.searchsorted((number, number + 1))
+        receipts[number]["rejected"] = {reason.name.lower(): count[reason] for reason in REJECTIONS if count[reason]}
+        receipts[number]["errors"] = _errors(
+            batch, verdicts, first + np.flatnonzero(verdicts[first:end] != Verdict.WRAPPER)
+        )
+    for upload, receipt in zip(uploads, receipts, strict=True):
         if not upload.receipt.done():
             upload.receipt.set_result(receipt)
+
+
+def _errors(batch: Batch, verdicts: Bytes, rows: Ints) -> list[dict[str, Any]]:
+    """`rows` are the records of one upload."""
+    places = np.flatnonzero(verdicts[rows] >= Verdict.MALFORMED)[:_ERRORS_SHOWN]
+    return [
+        {"record": place, "reason": Verdict(verdicts[row]).name.lower(), "detail": detail(batch, verdicts, row)}
+        for place, row in zip(places.tolist(), rows[places].tolist(), strict=True)
+    ]
