@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import random
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import orjson
@@ -17,7 +19,7 @@ import polars as pl
 import psutil
 
 from benchmarks.fleet import PERIOD_S, START_MS, fleet
-from benchmarks.measure import TRACK, resident_megabytes
+from benchmarks.measure import TRACK, replay, resident_megabytes
 from benchmarks.state import daemon
 from tests.support.processes import DaemonProcess, eventually, free_port
 
@@ -54,40 +56,46 @@ def post_all(process: DaemonProcess, uploads: list[bytes], connections: int = 16
         return sum(receipt["accepted"] for receipt in pool.map(process.backfill, uploads))
 
 
-def uploads() -> None:
-    own = bodies(fleet(10_000, 300, 1))
-    for name, settings in (("the track job", TRACK), ("default settings", {})):
-        with daemon(**settings, clock__grace="0s") as process:
-            started, before = time.perf_counter(), cpu(process.process)
-            count = post_all(process, own, 64)
-            assert count == 1000 * len(own)
-            seconds, spent = time.perf_counter() - started, cpu(process.process) - before
-            print(f"Uploads of 1,000, {name}: {count / seconds:,.0f} a second, {count / spent:,.0f} a CPU second")
+def uploads(pairs: int = 3) -> None:
+    """Each in a pair with a replay of the same fixes."""
+    own = bodies(fleet(10_000, 1000, random.randrange(10**6)))
+    with TemporaryDirectory() as folder:
+        with (source := Path(folder, "in.jsonl")).open("wb") as file:
+            file.writelines(own)
+        for name, settings in [("the track job", TRACK)] * pairs + [("default settings", {})]:
+            with daemon(**settings, clock__grace="0s") as process:
+                started, before = time.perf_counter(), cpu(process.process)
+                assert (count := post_all(process, own, 64)) == 1000 * len(own)
+                seconds, spent = time.perf_counter() - started, cpu(process.process) - before
+            ratio = replay(source, Path(folder, "out"), **TRACK).cpu_seconds / spent
+            rates = f"{count / seconds:,.0f} a second, {count / spent:,.0f} a CPU second"
+            print(f"Uploads of 1,000, {name}: {rates}, {ratio:.2f} of the track job's replay")
 
 
-def singles() -> None:
-    def load(process: subprocess.Popen, port: int, script: Path) -> tuple[int, float]:
-        before, command = cpu(process), f"wrk -t1 -c200 -d5s --timeout 10s -s {script} http://127.0.0.1:{port}"
+def singles(turns: int = 30) -> None:
+    """The two take turns of a second, since a machine's speed wanders. CPU time between their turns counts too."""
+
+    def load(port: int, script: Path) -> int:
+        command = f"wrk -t1 -c200 -d1s --timeout 10s -s {script} http://127.0.0.1:{port}"
         report = subprocess.run(command.split(), capture_output=True, text=True, check=True).stdout
         assert "Non-2xx" not in report
-        count = int(re.search(r"(\d+) requests in", report)[1])
-        return count, count / (cpu(process) - before)
+        return int(re.search(r"(\d+) requests in", report)[1])
 
     with (
         daemon(**TRACK) as process,
         subprocess.Popen([sys.executable, "-c", _EMPTY, str(port := free_port())]) as empty,
     ):
-        script, pairs = process.folder / "post.lua", []
         time.sleep(1.5)
-        for pair in range(5):
-            script.write_text(_WRK.replace("FIRST", str(pair * 200_000)))
-            pairs.append((*load(process.process, process.port, script), *load(empty, port, script)))
+        script, counts, before = process.folder / "post.lua", np.zeros(2), [cpu(process.process), cpu(empty)]
+        for turn in range(turns):
+            script.write_text(_WRK.replace("FIRST", str(turn * 40_000)))
+            counts += load(process.port, script), load(port, script)
+        ours, theirs = counts / np.subtract([cpu(process.process), cpu(empty)], before)
         empty.kill()
-        assert process.metric('records_total{outcome="accepted"}') >= sum(pair[0] for pair in pairs)
-    count, ours, most, theirs = np.median(pairs, axis=0)
-    print(f"One fix a request: {count / 5:,.0f} a second, {ours:,.0f} a CPU second")
-    print(f"An empty handler:  {most / 5:,.0f} a second, {theirs:,.0f} a CPU second")
-    print(f"  ratio {np.median([pair[1] / pair[3] for pair in pairs]):.2f} (median of {len(pairs)} pairs)")
+        assert process.metric('records_total{outcome="accepted"}') >= counts[0]
+    print(f"One fix a request: {counts[0] / turns:,.0f} a second, {ours:,.0f} a CPU second")
+    print(f"An empty handler:  {counts[1] / turns:,.0f} a second, {theirs:,.0f} a CPU second")
+    print(f"  ratio {ours / theirs:.2f}")
 
 
 def latency() -> None:

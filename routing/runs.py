@@ -110,7 +110,7 @@ def _first_having(rows: Rows, starts: Ints, stops: Ints, column: int, default: i
         out[run] = rows[row, 0] if row < stops[run] else default
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Never changed, but a frozen one is much slower to make.
 class Runs:
     """Run `i` is `rows[starts[i]:stops[i]]`. Rows outside the runs mean nothing."""
 

@@ -36,7 +36,7 @@ class Schema:
     columns: tuple[Column, ...]
     key: int = 1
 
-    @property
+    @cached_property
     def width(self) -> int:
         return len(self.columns)
 
