@@ -65,7 +65,8 @@ def uploads(pairs: int = 3) -> None:
         for name, settings in [("the track job", TRACK)] * pairs + [("default settings", {})]:
             with daemon(**settings, clock__grace="0s") as process:
                 started, before = time.perf_counter(), cpu(process.process)
-                assert (count := post_all(process, own, 64)) == 1000 * len(own)
+                count = post_all(process, own, 64)
+                assert count == 1000 * len(own)
                 seconds, spent = time.perf_counter() - started, cpu(process.process) - before
             ratio = replay(source, Path(folder, "out"), **TRACK).cpu_seconds / spent
             rates = f"{count / seconds:,.0f} a second, {count / spent:,.0f} a CPU second"
