@@ -182,7 +182,8 @@ class Arena:
         housed = np.flatnonzero(blocks[:, _LIMIT])
         self._touched = max(self._touched, used := self._top)
         self._top = _close_up(self._rows, blocks, housed[blocks[housed, _BASE].argsort()])
-        size = self._top + max(self._top // 6, len(blocks) // 4, _LEAST_ROWS) + spare
+        # This takes time for each row and for each block, so the room until the next time grows with both.
+        size = self._top + max(self._top // 6, len(housed), len(blocks) // 4, _LEAST_ROWS) + spare
         if size > len(self._space) or 3 * max(size, used) < self._touched:
             self._space, self._touched = reserve(size, self._schema.width), 0
             self._space[: self._top] = self._rows[: self._top]

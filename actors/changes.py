@@ -35,8 +35,9 @@ class Plan:
     finals: frozenset[str]
     #: Whether results are kept up to date, or only worked out as the horizon passes.
     provisional: bool
-    #: Bytes of rows that all the shards together may hold in memory.
+    #: Bytes of rows that all the shards together may hold in memory, and how many more for each entity.
     memory: int
+    memory_per_entity: int
     #: For the streams that can be queried, how long their rows are kept.
     retention: Mapping[str, int]
 

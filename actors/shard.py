@@ -38,7 +38,7 @@ class Shard:
         self.plan, self._number, self._shards = plan, number, shards
         #: As of the last sweep by this process.
         self.swept: Progress | None = None
-        self.tables = tables = Tables(store, stored, plan.memory // shards)
+        self.tables = tables = Tables(store, stored, plan.memory // shards, plan.memory_per_entity)
         self._entities = entities = tables.entities
         self._sides = {side.name: SideTable(side, tables) for side in plan.sides}
         self.pipeline = Pipeline(plan, tables, self._sides)

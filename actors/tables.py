@@ -22,9 +22,9 @@ _ROWS_TO_KEEP = (256, 64, 16, 4, 1, 0)
 
 
 class Tables:
-    def __init__(self, store: SegmentStore, stored: manifest.Tables, budget: int) -> None:
+    def __init__(self, store: SegmentStore, stored: manifest.Tables, memory: int, memory_per_entity: int) -> None:
         self.entities = Entities(store)
-        self._stored, self._budget = stored, budget
+        self._stored, self._memory, self._memory_per_entity = stored, memory, memory_per_entity
         #: By the prefix of their names: the shard's own entities, and each side input's keys, with their logs.
         self._families: dict[str, tuple[Entities, list[Log]]] = {"": (self.entities, [])}
         self._logs: list[Log] = []
@@ -65,6 +65,10 @@ class Tables:
     @property
     def memory(self) -> int:
         return sum(log.arena.size for log in self._logs)
+
+    @property
+    def _budget(self) -> int:
+        return self._memory + self._memory_per_entity * self.entities.count
 
     def flush(self, *, rows_only: bool = False) -> Iterator[None]:
         """Writes what has changed, pausing after each slice. Steps may run in the pauses."""

@@ -6,7 +6,8 @@ import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from processor.settings import Settings, split_address
+from processor.setting_types import split_address
+from processor.settings import Settings
 from routing.errors import SettingsError
 
 _BACKLOG = 4096

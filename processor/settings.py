@@ -1,127 +1,40 @@
 """The settings, each with its default and its description."""
 
-import base64
-import ipaddress
-import math
 import os
-import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
-from urllib.parse import urlsplit
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, FilePath, SecretStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FilePath, SecretStr, model_validator
 
 from actors.operators.density import parse_density
-from routing.times import DAY, HOUR, MINUTE, NEVER, SECOND, WEEK, spell_duration
+from processor.setting_types import (
+    YEAR,
+    Address,
+    Densities,
+    DensityName,
+    Duration,
+    DurationByStream,
+    Kind,
+    Name,
+    Names,
+    Offset,
+    SigningSecret,
+    Size,
+    SpeedUnit,
+    Topic,
+    Topics,
+    Url,
+    Zone,
+    is_loopback,
+    split_address,
+)
+from routing.times import DAY, NEVER, SECOND, spell_duration
 
-_DURATIONS = {"us": 1, "ms": 1000, "s": SECOND, "m": MINUTE, "min": MINUTE, "h": HOUR, "d": DAY, "w": WEEK}
-_SIZES = {"kb": 1 << 10, "mb": 1 << 20, "gb": 1 << 30}
-_YEAR = 366 * DAY
-_LONGEST = 10_000 * _YEAR
-
-
-def _quantity(value: Any, units: dict[str, int], example: str) -> int:
-    term = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
-    text = str(value).strip().lower()
-    terms = re.findall(term, text)
-    if not re.fullmatch(f"(?:{term})+", text) or any(unit not in units for _, unit in terms):
-        raise ValueError(f"{value!r} is not an amount with a unit ({', '.join(units)}), such as {example}")
-    return round(sum(float(amount) * units[unit] for amount, unit in terms))
-
-
-def _duration(value: Any) -> int:
-    if value in ("unlimited", "inf", math.inf):
-        return NEVER
-    duration = 0 if value in (0, "0") else _quantity(value, _DURATIONS, "'90s', '5m' or '30d'")
-    return duration if duration < _LONGEST else NEVER
-
-
-def _offset(value: Any) -> int:
-    size = _duration(str(value).strip().lstrip("+-"))
-    if size == NEVER:
-        raise ValueError("a bound cannot be unlimited")
-    return -size if str(value).strip().startswith("-") else size
-
-
-def _density(name: str) -> str:
-    parse_density(name)
-    return name
-
-
-def _zone(name: str) -> str:
-    try:
-        ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError(f"{name!r} is not a time zone such as 'Europe/Brussels'") from None
-    return name
-
-
-def _topic(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9._-]{1,180}", name.replace("{stream}", "stream")):
-        raise ValueError(f"{name!r} is not a name for Kafka: use letters, digits, '.', '_' and '-'")
-    return name
-
-
-def _url(url: SecretStr) -> SecretStr:
-    if (parts := urlsplit(url.get_secret_value())).scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("it is not an http or https URL")
-    return url
-
-
-def signing_key(secret: SecretStr) -> bytes:
-    text = secret.get_secret_value().removeprefix("whsec_")
-    return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-
-
-def _signing_secret(secret: SecretStr) -> SecretStr:
-    with suppress(ValueError):
-        if signing_key(secret):
-            return secret
-    raise ValueError("receivers read it as base64. Make one with: echo whsec_$(openssl rand -base64 32)")
-
-
-def _by_stream(value: Any) -> Any:
-    return {"default": "90d", **value} if isinstance(value, dict) else {"default": value}
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdigit() or int(port) > 65535:
-        raise ValueError(f"{address!r} is not an address such as '127.0.0.1:8080'")
-    return host.strip("[]"), int(port)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
-def _list(value: Any) -> Any:
-    """A bare string is a list with commas between its items."""
-    return [item.strip() for item in value.strip("[]").split(",") if item.strip()] if isinstance(value, str) else value
+MAX_SHARDS = 256
 
 
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-Duration = Annotated[int, BeforeValidator(_duration)]
-Size = Annotated[int, BeforeValidator(lambda value: _quantity(value, _SIZES, "'512MB'"))]
-DensityName = Annotated[str, AfterValidator(_density)]
-Offset = Annotated[int, BeforeValidator(_offset)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_list)]
-#: Of a stream or a side input. It is used in paths and queries as it is.
-Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
-Address = Annotated[str, AfterValidator(lambda address: split_address(address) and address)]
-Topic = Annotated[str, AfterValidator(_topic)]
-#: The events whose fields have these values.
-Kind = dict[str, Annotated[str, BeforeValidator(lambda value: str(value).lower() if type(value) is bool else value)]]
-SpeedUnit = Literal["m/s", "km/h", "mph", "knots"]
-MAX_SHARDS = 256
 
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:
@@ -144,7 +57,7 @@ class FieldSettings(_Section):
     received: str | None = _setting(None, "The column with the time of arrival at the platform.")
     horizon: str | None = _setting(None, "The column with the device's declared horizon.")
     time_format: str | None = _setting(None, "A `strptime` format, where the spelling is unusual or ambiguous.")
-    timezone: Annotated[str, AfterValidator(_zone)] = _setting("UTC", "The zone of times that carry none.")
+    timezone: Zone = _setting("UTC", "The zone of times that carry none.")
     speed_unit: SpeedUnit | None = _setting(
         None, "The unit of the speed. By default what the column's name says, or else m/s."
     )
@@ -162,9 +75,7 @@ class PointSettings(_Section):
     distance: Literal["geodesic", "haversine"] = _setting("geodesic", "WGS84, or a sphere of 6,371,008.8 m.")
     odometer: Literal["clean", "plain"] = _setting("clean", "Whether drift and jumps are left out of `total_m`.")
     jam_speed: float = _setting(3, "Steps slower than this, in m/s, add to `jam_m`.", ge=0, allow_inf_nan=False)
-    boxes: Annotated[tuple[DensityName, ...], BeforeValidator(_list)] = _setting(
-        (), "Densities of space-time boxes, each of which adds a column."
-    )
+    boxes: Densities = _setting((), "Densities of space-time boxes, each of which adds a column.")
     box_prefix: str = _setting("", "Put before each box column's name.")
     box_suffix: str = _setting("", "Put after each box column's name.")
     lag: dict[str, Annotated[int, Field(ge=1, le=1000)]] = _setting(
@@ -187,15 +98,15 @@ class HangoutSettings(_Section):
 
 
 class DaySettings(_Section):
-    timezone: Annotated[str, AfterValidator(_zone)] = _setting("UTC", "The zone whose midnights divide the days.")
+    timezone: Zone = _setting("UTC", "The zone whose midnights divide the days.")
 
 
 class TimelineSettings(_Section):
     stop_radius_m: int = _setting(100, "A stop's radius. Less accurate fixes are passed over.", gt=0, le=10**7)
-    stop_dwell: Duration = _setting("5m", "The shortest stop.", gt=0, le=_YEAR)
+    stop_dwell: Duration = _setting("5m", "The shortest stop.", gt=0, le=YEAR)
     min_trip_m: int = _setting(100, "The shortest trip.", gt=0, le=10**8)
-    max_silence: Duration = _setting("3d", "A longer silence closes a stop or a trip for good.", gt=0, le=_YEAR)
-    max_open: Duration = _setting("7d", "A longer stop or trip is cut, and marked `continued`.", gt=0, le=_YEAR)
+    max_silence: Duration = _setting("3d", "A longer silence closes a stop or a trip for good.", gt=0, le=YEAR)
+    max_open: Duration = _setting("7d", "A longer stop or trip is cut, and marked `continued`.", gt=0, le=YEAR)
 
 
 class ScoreSettings(_Section):
@@ -206,7 +117,7 @@ class ScoreSettings(_Section):
 
 class MomentSettings(_Section):
     away_m: int = _setting(100_000, "How far from home a stop makes a journey.", gt=1000)
-    review: Duration = _setting("30d", "How long after its end a journey's purpose may change.", ge=DAY, le=_YEAR)
+    review: Duration = _setting("30d", "How long after its end a journey's purpose may change.", ge=DAY, le=YEAR)
 
 
 class EtaSettings(_Section):
@@ -294,7 +205,7 @@ class SourceSettings(_Endpoint):
     type: Literal["file", "kafka", "tcp"] = _setting(..., "The kind of source.")
     input: Name | None = _setting(None, "The side input that it feeds. By default it has events.")
     path: Path | None = _setting(None, "File: JSON Lines or CSV, to follow as it grows.")
-    topic: Annotated[tuple[Topic, ...], BeforeValidator(_list)] = _setting((), "Kafka: one topic, or several.")
+    topic: Topics = _setting((), "Kafka: one topic, or several.")
     group: str = _setting("tarry", "Kafka: the group that offsets are committed to, for lag tools. Not in a cluster.")
     use_timestamp: bool = _setting(False, "Kafka: whether a message's timestamp is the default of `received`.")
     skip_deleted: bool = _setting(False, "Kafka: whether to go on past messages that were deleted before being read.")
@@ -324,10 +235,8 @@ class SinkSettings(_Endpoint):
     path: Path | None = _setting(None, "File: the folder.")
     topic: Topic = _setting("tarry.{stream}", "Kafka: the topic. Without `{stream}` in it, each row names its stream.")
     compression: Literal["gzip", "snappy", "lz4", "zstd"] | None = _setting(None, "Kafka: the codec.")
-    url: Annotated[SecretStr, AfterValidator(_url)] | None = _setting(None, "Webhook: where to post.")
-    secret: Annotated[SecretStr, AfterValidator(_signing_secret)] | None = _setting(
-        None, "Webhook: `whsec_` and base64."
-    )
+    url: Url | None = _setting(None, "Webhook: where to post.")
+    secret: SigningSecret | None = _setting(None, "Webhook: `whsec_` and base64.")
     name: Name | None = _setting(None, "Webhook: names it in metrics, and keeps its undelivered rows if `url` changes.")
 
 
@@ -374,9 +283,11 @@ class Settings(_Section):
         None, "How far behind the stream clock a device may hold its horizon. By default, three times `lateness`."
     )
     checkpoint_every: Duration = _setting("10s", "The time between checkpoints.", gt=0)
-    memory: Size = _setting("384MB", "How much memory open events and rows may take. The rest stay on disk.", gt=0)
+    memory: Size | None = _setting(
+        None, "For open events and rows. The rest stay on disk. By default 384MB, and 1KB for each live entity.", gt=0
+    )
     streams: Names | None = _setting(None, "The streams to produce. By default all that apply, except `events`.")
-    retention: Annotated[dict[str, Duration], BeforeValidator(_by_stream)] = _setting(
+    retention: DurationByStream = _setting(
         "90d", "How long results can be queried. Or a table by stream, with `default` for the others."
     )
     forget_after: Duration = _setting("unlimited", "How long after its last event an entity's odometer is dropped too.")

@@ -15,7 +15,7 @@ from pydantic import SecretStr
 
 from processor.api.replies import RefusalError, reply, try_later
 from processor.links import OutageError
-from processor.settings import is_loopback
+from processor.setting_types import is_loopback
 
 _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 #: These show no entity and change nothing.

@@ -14,7 +14,8 @@ import aiohttp
 
 from checkpoints import disk
 from processor.links import OutageError
-from processor.settings import SinkSettings, signing_key
+from processor.setting_types import signing_key
+from processor.settings import SinkSettings
 from processor.sinks.feed import Feed, Relay, without_blanks
 from processor.sinks.output import Channel
 from processor.waiting import set_within

@@ -14,7 +14,8 @@ from processor.decode.fields import FieldMap
 from processor.decode.spellings import TimeReader
 from processor.links import OutageError
 from processor.listening import GREETING_SECONDS, listening, most_connections
-from processor.settings import Settings, SourceSettings, is_loopback, split_address
+from processor.setting_types import is_loopback, split_address
+from processor.settings import Settings, SourceSettings
 from processor.sources.files import checked_layout
 from routing.errors import InputError
 from routing.kernel import ints
