@@ -82,7 +82,7 @@ def a_million_entities() -> None:
             stop()
             started = time.perf_counter()
             process.start()
-            cause = f"kill -9, with {count:,} fixes in the journal" if count else "SIGTERM"
+            cause = f"kill -9, straight after {count:,} fixes" if count else "SIGTERM"
             print(f"  ready {time.perf_counter() - started:.1f} s after {cause}")
 
         process.stop()

@@ -46,7 +46,7 @@ def write(file: FileIO, parts: Iterable[Data]) -> int:
 
 
 def release(file: IO[bytes]) -> None:
-    """Has the system begin to write a file that will not be read, and free the memory of what it has written."""
+    """Has the system begin to write what is new in a file, and free the memory of what it had written before."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

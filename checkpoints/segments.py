@@ -64,6 +64,7 @@ class SegmentStore:
         parts, number = (index, runs.rows, runs.text), next(self._numbers)
         with FileIO(self.path(number), "x", opener=disk.private) as file:
             size = disk.write(file, parts)
+            disk.release(file)  # Written all at once, a checkpoint would hold up the journal's syncs.
         self._trusted.add(number)
         self._unsynced.add(number)
         bounds = map(int, (since.min(), index[:, LAST].max(), keys[0], keys[-1]))

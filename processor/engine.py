@@ -42,7 +42,7 @@ from routing.times import SECOND
 _log = logging.getLogger("tarry")
 _T = TypeVar("_T")
 #: A journal of this size brings the next checkpoint forward, which bounds the time to recover.
-_JOURNAL_BYTES = 256 << 20
+_JOURNAL_BYTES = 128 << 20
 #: An erasure brings it forward too, but leaves readers of the event stream the time to see its notice.
 _ERASURE_SECONDS = 3.0
 #: How often it looks for either.

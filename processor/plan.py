@@ -20,7 +20,7 @@ from routing.sides import SideInput
 from routing.times import NEVER, spell_duration, wall_clock
 
 _DURATIONS = "dwell", "window", "lower", "upper", "stop_dwell", "max_silence", "max_open", "review"
-#: An entity's next event needs its newest rows, so by default they have room however many entities there are.
+#: A replay writes rows only to make room, so it is better off keeping each entity's last few.
 _MEMORY, _MEMORY_PER_ENTITY = 384 << 20, 1 << 10
 _CARRIED = {column.name: column.kind for column in (*events.ORDER, *events.READINGS)}
 
@@ -83,7 +83,7 @@ def _plan(settings: Settings, channels: list[Channel], provisional: bool) -> Pla
         finals=frozenset(channel.stream for channel in channels if not channel.updates),
         provisional=provisional,
         memory=settings.memory or _MEMORY,
-        memory_per_entity=0 if settings.memory else _MEMORY_PER_ENTITY,
+        memory_per_entity=0 if settings.memory or provisional else _MEMORY_PER_ENTITY,
         retention=_retention(settings) if provisional else {},
     )
 

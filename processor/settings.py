@@ -284,7 +284,9 @@ class Settings(_Section):
     )
     checkpoint_every: Duration = _setting("10s", "The time between checkpoints.", gt=0)
     memory: Size | None = _setting(
-        None, "For open events and rows. The rest stay on disk. By default 384MB, and 1KB for each live entity.", gt=0
+        None,
+        "For open events and rows. The rest stay on disk. By default 384MB, and in `replay` 1KB more an entity.",
+        gt=0,
     )
     streams: Names | None = _setting(None, "The streams to produce. By default all that apply, except `events`.")
     retention: DurationByStream = _setting(
