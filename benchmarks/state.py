@@ -61,7 +61,7 @@ def a_million_entities() -> None:
     print("A million entities")
     with daemon(checkpoint_every="1h") as process:
         feed(process, [fix(0, entity=f"e{n}") for n in range(1_000_000)])
-        for second, changed in enumerate((0, 1000, 100_000, 1_000_000)):
+        for second, changed in enumerate((0, 1000, 100_000, 500_000)):
             before = segment_sizes(process)
             feed(
                 process,
