@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from actors.shard import Shard
 
 _T = TypeVar("_T")
-MAILBOX_SIZE, _REPLIES = 2, 2
+MAILBOX_SIZE, _REPLIES = 3, 2
 
 
 class Reply(NamedTuple, Generic[_T]):

@@ -36,7 +36,7 @@ from routing.runs import bounded
 #: It decides the order of a daemon's rows, and so is part of the state format.
 DELIVERY_ROWS = 1 << 14
 #: A replay cuts its outputs back on resuming, so it is free to spell fewer rows at a time, and hold less text.
-_PIECE_ROWS = 1 << 13
+_PIECE_ROWS = 1 << 14
 #: Of each shard, the first to be seen.
 SAMPLED_ENTITIES = 64
 
