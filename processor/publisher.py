@@ -35,8 +35,6 @@ from routing.runs import bounded
 
 #: It decides the order of a daemon's rows, and so is part of the state format.
 DELIVERY_ROWS = 1 << 14
-#: A replay cuts its outputs back on resuming, so it is free to spell fewer rows at a time, and hold less text.
-_PIECE_ROWS = 1 << 14
 #: Of each shard, the first to be seen.
 SAMPLED_ENTITIES = 64
 
@@ -79,7 +77,9 @@ class Delivery:
 def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel]) -> Generator[Delivery, None, Delivery]:
     """A shard's step, encoded on the shard's own thread."""
     changes, delivery = shard.step(entry, rows), Delivery()
+    # A replay cuts its outputs back on resuming, so it is free to spell fewer rows at a time, and hold less text.
     in_pieces = not (shard.plan.provisional or any(channel.arrow for channel in channels))
+    full = DELIVERY_ROWS // 2 if in_pieces else DELIVERY_ROWS
     while True:
         try:
             change = next(changes)
@@ -90,9 +90,9 @@ def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel])
             delivery.matched[change.stream].update(change.runs.copy().column(RIGHT_ARRIVAL.name).tolist())
         if change.stream not in shard.plan.wanted(change.op):
             continue
-        for piece in map(change.select, bounded(change.runs.sizes, _PIECE_ROWS)) if in_pieces else [change]:
+        for piece in map(change.select, bounded(change.runs.sizes, DELIVERY_ROWS)) if in_pieces else [change]:
             delivery.add(piece, channels, entry.number)
-            if delivery.rows.total() >= (_PIECE_ROWS // 2 if in_pieces else DELIVERY_ROWS):
+            if delivery.rows.total() >= full:
                 yield delivery
                 delivery = Delivery()
 

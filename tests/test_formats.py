@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+from checkpoints.disk import checksum
 from checkpoints.manifest import FORMAT
 from tests.conftest import ROOT
 from tests.support.rows import START, fix
@@ -57,6 +58,14 @@ async def test_a_stored_state_goes_on_as_if_it_had_never_stopped(story, tmp_path
     for stream in STREAMS:
         assert stored.final(stream) == [pytest.approx(row) for row in story.final(stream)]
         assert len(stored.current(stream)) == len(story.current(stream))
+
+
+async def test_a_large_step_keeps_the_order_of_its_rows(story):
+    """Or a sink that an earlier version had half written could not skip what it has."""
+    async with story.running(streams=["events"], lateness="1d"):
+        await story.send(*(fix(n // 1000, entity=f"e{n % 1000}") for n in range(200_000)))
+    rows = b"".join(path.read_bytes() for path in (story.folder / "updates" / "events").glob("*.jsonl"))
+    assert (len(rows), checksum([rows])) == (33_378_054, 0xF77AF4BD1BC4A8E9)
 
 
 def _store(folder):

@@ -1,6 +1,7 @@
 """The HTTP API of a real daemon."""
 
 import gzip
+import socket
 import subprocess
 import time
 from datetime import UTC, datetime
@@ -116,6 +117,9 @@ def test_a_token_guards_the_data(tmp_path):
         ):
             assert daemon.post(fix(0), headers=headers).status == daemon.get("/v1/horizons", headers).status == status
         assert daemon.get("/metrics").status == 200
+        with socket.create_connection(("127.0.0.1", daemon.port)) as client:
+            client.sendall(b"POST /v1/events HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n")
+            assert client.recv(12) == b"HTTP/1.1 401"
         assert "s3cret" not in daemon.log
     finally:
         daemon.kill()

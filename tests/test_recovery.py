@@ -179,6 +179,17 @@ def test_a_full_disk_stops_it_and_loses_nothing(daemon):
     assert set(acknowledged) <= {seconds(row["time"]) for row in daemon.current("points").values()}
 
 
+@pytest.mark.parametrize("form", ["parquet", "csv", "geojson"])
+def test_a_full_disk_leaves_no_part_of_a_table(daemon, replay, form):
+    path, daemon.settings = replay.file([fix(n, 51.2 + n / 1e6) for n in range(20_000)]), {"streams": ["points"]}
+    assert (
+        daemon.launch("replay", path, "--format", form, "--out", "out", prefix=("prlimit", "--fsize=100000")).wait()
+        == 1
+    )
+    assert "File too large" in daemon.log and "Traceback" not in daemon.log
+    assert list((daemon.folder / "out").iterdir()) == []
+
+
 async def test_a_crashed_shard_stops_everything_and_commits_nothing(tmp_path, monkeypatch):
     settings = check_settings({"shards": 2})
     with monkeypatch.context() as patch, claim(tmp_path) as folder, pytest.raises(OperatorError):

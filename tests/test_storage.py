@@ -1,17 +1,22 @@
 """How state lies in memory and on disk. The simulation shows that no result depends on it."""
 
+import asyncio
 import gc
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from actors import tables
 from actors.queries import Query
 from actors.registers import Register, pack, unpack
-from checkpoints import compaction
+from checkpoints import compaction, journal
+from processor import engine
 from routing.records import Batch
 from routing.runs import Runs
 from routing.text import NO_TEXT
+from routing.times import HOUR
+from tests.support.processes import eventually
 from tests.support.rows import fix
 
 words = st.integers(-(2**63), 2**63 - 1)
@@ -58,3 +63,30 @@ async def test_no_batch_waits_for_the_cycle_collector(story):
         finally:
             gc.set_debug(0)
             gc.garbage.clear()
+
+
+async def test_a_full_journal_brings_one_checkpoint_forward(story, monkeypatch):
+    monkeypatch.setattr(engine, "_JOURNAL_BYTES", 10_000)
+    monkeypatch.setattr(journal, "_FILE_BYTES", 5000)
+    files, stop = story.folder / "state" / "journal", asyncio.Event()
+    async with story.running():
+        for turn in range(3):
+            await story.send(*(fix(turn, entity=f"e{n}") for n in range(50)))
+        assert len(list(files.iterdir())) >= 4
+        keeping = story.engine.spawn(story.engine.keep_checkpointing(HOUR, stop))
+        await asyncio.to_thread(eventually, lambda: story.engine.checkpoints)
+        await asyncio.sleep(0.5)
+        stop.set()
+        await keeping
+        assert (story.engine.checkpoints, [path.stat().st_size for path in files.iterdir()]) == (1, [0])
+
+
+async def test_a_checkpoint_writes_in_small_slices_and_only_what_changed(story, monkeypatch):
+    monkeypatch.setattr(tables, "_SLICE_BYTES", 20_000)
+    async with story.running(lateness="30d", shards=1):
+        await story.send(*(fix(n, entity=f"e{e}") for e in range(1000) for n in range(3)))
+        before = (await story.engine.checkpoint()).segments()
+        await story.send(fix(9, entity="e77"))
+        added = (await story.engine.checkpoint()).segments() - before
+    assert max(segment.size for segment in before) < 2 * 20_000
+    assert {segment.entities for segment in added} == {1}

@@ -69,7 +69,7 @@ class TableWriter:
 
 def _parquet(file: BinaryIO, schema: pa.Schema) -> pq.ParquetWriter:
     texts = [field.name for field in schema if pa.types.is_large_string(field.type)]
-    return pq.ParquetWriter(file, schema, use_dictionary=texts, write_statistics=["entity", "time"])
+    return pq.ParquetWriter(file, schema, use_dictionary=texts, write_statistics=["time"])
 
 
 def _with_geometry(table: pa.Table) -> pa.Table:
