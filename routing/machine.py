@@ -1,7 +1,7 @@
 """Machine operations that kernels need and Python has no spelling for.
 
 All of them work on 64-bit words, little-endian, and check no bounds. Buffers of bytes end in `PADDING`
-spare ones, so that a kernel may move a whole word where it needs only a part.
+spare ones, so that a kernel may move a whole word, or look at a whole *block* of so many, where it needs only a part.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from routing.kernel import Bytes, Ints, Rows
 PADDING = 32
 
 _BYTE, _WORD = ir.IntType(8), ir.IntType(64)
+_BLOCK = ir.VectorType(_BYTE, PADDING)
 
 
 def _operation(result: Any, emit: Callable[..., Any]) -> Any:
@@ -39,6 +40,23 @@ def _operation(result: Any, emit: Callable[..., Any]) -> Any:
 
 def _word_at(builder: Any, base: Any, at: Any) -> Any:
     return builder.bitcast(builder.gep(base, [at]), _WORD.as_pointer())
+
+
+def _block_at(builder: Any, base: Any, at: Any) -> Any:
+    return builder.load(builder.bitcast(builder.gep(base, [at]), _BLOCK.as_pointer()), align=1)
+
+
+def _repeated(builder: Any, char: Any) -> Any:
+    first = builder.insert_element(_BLOCK(ir.Undefined), builder.trunc(char, _BYTE), _WORD(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), PADDING)(None))
+
+
+def _comparison(order: str, other: Callable[[Any, Any, Any], Any]) -> Callable[[Bytes, int, int], int]:
+    def emit(builder: Any, text: Any, at: Any, argument: Any) -> Any:
+        flags = builder.icmp_unsigned(order, _block_at(builder, text, at), other(builder, text, argument))
+        return builder.zext(builder.bitcast(flags, ir.IntType(PADDING)), _WORD)
+
+    return cast(Callable[[Bytes, int, int], int], _operation(types.int64, emit))
 
 
 def _move(builder: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -> None:
@@ -75,6 +93,12 @@ put_word = cast(
     Callable[[Bytes, int, int], None],
     _operation(types.none, lambda b, text, at, value: b.store(value, _word_at(b, text, at), align=1)),
 )
+#: (text, at, char) gives a bit for each byte of a block, the first in the lowest.
+equal_to = _comparison("==", lambda b, text, char: _repeated(b, char))
+below = _comparison("<", lambda b, text, char: _repeated(b, char))
+above = _comparison(">", lambda b, text, char: _repeated(b, char))
+#: (text, at, other) gives a bit for each byte that differs from that of another block.
+unlike = _comparison("!=", _block_at)
 #: move(target, to, source, at, count), all in bytes. The ranges may overlap.
 move = cast(Callable[[Bytes | Rows, int, Bytes | Rows, int, int], None], _operation(types.none, _move))
 #: prefetch(array, byte) starts fetching memory that will soon be needed. Any address is harmless.

@@ -5,9 +5,9 @@ from enum import IntEnum
 
 from processor.decode.cells import END_CELL, FIRST_CELL, FORM_BITS, FORM_MASK, SHAPE, Form, Shape
 from processor.decode.numbers import UNREAD, decimal, from_short, iso_time, looks_dated, to_epoch, to_float, to_integer
-from processor.decode.searching import TOP_BITS, special_bytes
+from processor.decode.searching import before_first, special_bytes
 from routing.kernel import Bytes, Ints, Rows, helper, kernel
-from routing.machine import as_float, as_word, byte, unsigned_shift, word, wrapping_add
+from routing.machine import PADDING, above, as_float, as_word, byte, wrapping_add
 from routing.records import (
     ACCURACY,
     DIGEST_MASK,
@@ -68,9 +68,8 @@ FLAWS = {
 def _is_plain(text: Bytes, start: int, end: int, utf8: bool) -> bool:
     """Whether the bytes can stand inside a JSON string as they are."""
     odd = 0
-    for at in range(start, end, 8):
-        eight = word(text, at)
-        odd |= (special_bytes(eight) | eight & TOP_BITS * (not utf8)) & unsigned_shift(-1, max(64 - 8 * (end - at), 0))
+    for at in range(start, end, PADDING):
+        odd |= before_first(special_bytes(text, at) | above(text, at, 0xFF if utf8 else 0x7F)) < min(end - at, PADDING)
     return not odd
 
 

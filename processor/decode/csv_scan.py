@@ -5,9 +5,9 @@ alone is at fault, so a stray quote never takes the lines after it.
 """
 
 from processor.decode.cells import NO_ROOM, Form, Scanned, Scratch, Shape, put_cell, put_record
-from processor.decode.searching import TOP_BITS, at_least, before_first, end_of_line, ends_line, other_than
+from processor.decode.searching import before_first, end_of_line, ends_line
 from routing.kernel import Bytes, Ints, Rows, helper, kernel
-from routing.machine import byte, word
+from routing.machine import PADDING, below, byte, equal_to
 from routing.text import reference
 
 _QUOTE, _SPACE = b'" '
@@ -22,16 +22,11 @@ def _spaces(text: Bytes, at: int) -> int:
 
 
 @helper
-def _may_end(eight: int, separator: int) -> int:
-    return at_least(eight, _SPACE) & other_than(eight, separator) ^ TOP_BITS
-
-
-@helper
 def _unquoted(text: Bytes, at: int, end: int, separator: int) -> int:
     while True:
-        count = before_first(_may_end(word(text, at), separator), _may_end(word(text, at + 8), separator))
+        count = before_first(below(text, at, _SPACE) | equal_to(text, at, separator))
         at += count
-        if count < 16:
+        if count < PADDING:
             if at >= end or byte(text, at) == separator or ends_line(byte(text, at)):
                 return at
             at += 1

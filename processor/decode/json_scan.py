@@ -12,20 +12,21 @@ import numpy as np
 import orjson
 
 from processor.decode.cells import MAX_NESTING, NO_ROOM, Form, Scanned, Scratch, Shape, put_cell, put_record
-from processor.decode.searching import TOP_BITS, at_least, before_first, end_of_line, ends_line, special_bytes
+from processor.decode.searching import before_first, end_of_line, ends_line, special_bytes
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, ints, kernel
-from routing.machine import byte, word
+from routing.machine import PADDING, above, below, byte, unlike, word
 from routing.records import UPLOAD
 from routing.text import hash_text, length_of, lengths, read_text, reference, same_text, start_of
 
-_QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _TAB = b'"\\,: \t'
+_QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _TAB, _MINUS, _NINE = b'"\\,: \t-9'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
 _LOOKAHEAD = 256
 _BARE_BYTES = np.array([chr(char).isalnum() or chr(char) in "+-./" for char in range(128)] + [False] * 128)
 _NULL = int.from_bytes(b"null", "little")
 _EVENTS = int.from_bytes(b'"events"', "little")
-#: For each column: its name with the closing quote, and the column that came after it last time.
-_NAME, _FOLLOWER = range(2)
+#: For each column: its name in quotes, the column that came after it last time, and all that lay between their values.
+_NAME, _FOLLOWER, _LEAD, _COLUMN_WORDS = range(4)
+_NO_LEAD = 2 * (PADDING + 1)  # A reference to more than a block, which never matches.
 #: What the scanner carries along: whether it is in an array, and how many columns and cells it has.
 _IN_ARRAY, _COLUMNS, _CELLS = range(3)
 
@@ -43,9 +44,9 @@ def _space(text: Bytes, at: int) -> int:
 def _string(text: Bytes, at: int) -> int:
     """From just inside the opening quote."""
     while True:
-        count = before_first(special_bytes(word(text, at)), special_bytes(word(text, at + 8)))
+        count = before_first(special_bytes(text, at))
         at += count
-        if count < 16:
+        if count < PADDING:
             if byte(text, at) == _QUOTE:
                 return at + 1
             if byte(text, at) != _BACKSLASH:
@@ -54,13 +55,8 @@ def _string(text: Bytes, at: int) -> int:
 
 
 @helper
-def _not_numeric(eight: int) -> int:
-    return at_least(eight, ord("-")) ^ TOP_BITS | at_least(eight, _COLON)
-
-
-@helper
 def _bare(text: Bytes, start: int) -> int:
-    at = start + before_first(_not_numeric(word(text, start)), _not_numeric(word(text, start + 8)))
+    at = start + before_first(below(text, start, _MINUS) | above(text, start, _NINE))
     while _BARE_BYTES[byte(text, at)]:
         at += 1
     return at if at > start else ~at
@@ -112,30 +108,33 @@ def _column(text: Bytes, name: int, columns: Rows, table: Ints, state: Ints) -> 
         slot = slot + 1 & mask
     if not table[slot] and state[_COLUMNS] < len(columns):
         table[slot] = state[_COLUMNS]
-        columns[table[slot], _NAME], columns[table[slot], _FOLLOWER] = name, 0
+        columns[table[slot], _NAME], columns[table[slot], _LEAD] = name, _NO_LEAD
         state[_COLUMNS] += 1
     return int(table[slot])
 
 
 @helper
-def _object(text: Bytes, at: int, end: int, cells: Rows, columns: Rows, table: Ints, state: Ints) -> tuple[int, int]:
+def _object(text: Bytes, at: int, cells: Rows, columns: Rows, table: Ints, state: Ints) -> tuple[int, int]:
     """Adds an object's members as cells, as far as there is room. Also returns where its `events` are, or 0."""
-    column = events = 0
-    at = _space(text, at + 1)
-    if byte(text, at) == _CLOSE_OBJECT:
-        return at + 1, 0
-    while byte(text, at) == _QUOTE:
-        key, expected = at, columns[column, _FOLLOWER]
-        name = columns[expected, _NAME]
-        at += 1 + length_of(name)
-        if not (expected and at <= end and same_text(text, name, text, reference(key + 1, at))):
-            at = _string(text, key + 1)
-            if at < 0:
-                return at, 0
-            expected = columns[column, _FOLLOWER] = _column(text, reference(key + 1, at), columns, table, state)
-        column, start = expected, _colon(text, at)
-        if start < 0:
-            return start, 0
+    column, events, opening, cell = 0, 0, at, state[_CELLS]
+    while True:
+        lead = columns[column, _LEAD]
+        if before_first(unlike(text, at, start_of(lead))) >= length_of(lead):
+            column, start = columns[column, _FOLLOWER], _space(text, at + length_of(lead))
+        else:
+            before = at if at == opening else _space(text, at)
+            if at > opening and byte(text, before) != _COMMA:
+                state[_CELLS] = cell
+                return (before + 1 if byte(text, before) == _CLOSE_OBJECT else ~before), events
+            key = _space(text, before + 1)
+            if at == opening and byte(text, key) == _CLOSE_OBJECT:
+                return key + 1, 0
+            after = _string(text, key + 1) if byte(text, key) == _QUOTE else ~key
+            start = _colon(text, after) if after >= 0 else after
+            if start < 0:
+                return start, 0
+            follower = _column(text, reference(key, after), columns, table, state)
+            columns[column, _FOLLOWER], columns[column, _LEAD], column = follower, reference(at, start), follower
         char = byte(text, start)
         if char == _QUOTE:
             at = _string(text, start + 1)
@@ -143,7 +142,8 @@ def _object(text: Bytes, at: int, end: int, cells: Rows, columns: Rows, table: I
         elif char in (_OPEN_OBJECT, _OPEN_ARRAY):
             at = _value(text, start)
             form, ref = Form.NESTED.value, reference(start, at)
-            if char == _OPEN_ARRAY and word(text, key) == _EVENTS and byte(text, _space(text, start + 1)) != _QUOTE:
+            listed = char == _OPEN_ARRAY and byte(text, _space(text, start + 1)) != _QUOTE
+            if listed and word(text, start_of(columns[column, _NAME])) == _EVENTS:
                 form, events = Form.EMPTY.value, start
         else:
             at = _bare(text, start)
@@ -151,14 +151,9 @@ def _object(text: Bytes, at: int, end: int, cells: Rows, columns: Rows, table: I
             form, ref = Form.EMPTY.value if is_null else Form.BARE.value, reference(start, at)
         if at < 0:
             return at, 0
-        if state[_CELLS] < len(cells):
-            put_cell(cells, state[_CELLS], column, form, ref)
-            state[_CELLS] += 1
-        at = _space(text, at)
-        if byte(text, at) != _COMMA:
-            return (at + 1 if byte(text, at) == _CLOSE_OBJECT else ~at), events
-        at = _space(text, at + 1)
-    return ~at, 0
+        if cell < len(cells):
+            put_cell(cells, cell, column, form, ref)
+            cell += 1
 
 
 @helper
@@ -217,7 +212,7 @@ def _scan(
 
         shape, events = Shape.RECORD.value, 0
         if char == _OPEN_OBJECT:
-            at, events = _object(text, start, end, cells, columns, table, state)
+            at, events = _object(text, start, cells, columns, table, state)
             if state[_CELLS] == len(cells) or state[_COLUMNS] == len(columns):
                 return 0, 0, NO_ROOM
         else:
@@ -246,8 +241,8 @@ def _scan_inside(
 ) -> None:
     """The members of objects that have already been found whole."""
     for at in range(len(objects)):
-        first, start = state[_CELLS], start_of(objects[at])
-        _object(text, start, start + length_of(objects[at]), cells, columns, table, state)
+        first = state[_CELLS]
+        _object(text, start_of(objects[at]), cells, columns, table, state)
         for cell in range(first, state[_CELLS]):
             owners[cell] = at
 
@@ -255,13 +250,13 @@ def _scan_inside(
 def scan_inside(text: Bytes, objects: Ints) -> tuple[list[str], Rows, Ints]:
     """The names and the cells of some objects' members, and which object has each cell."""
     size = int(lengths(objects).sum()) // len('"":0,') + 2
-    cells, owners, columns = blank_rows(size, 2), np.empty(size, np.int64), blank_rows(64, 2)
+    cells, owners, columns = blank_rows(size, 2), np.empty(size, np.int64), blank_rows(64, _COLUMN_WORDS)
     while True:
-        columns[0], state = 0, np.array([0, 1, 0])
+        columns[0], state = _NO_LEAD, np.array([0, 1, 0])
         _scan_inside(text, objects, cells, owners, columns, ints(2 * len(columns)), state)
         if state[_COLUMNS] < len(columns):
             return _names(text, columns, state), cells[: state[_CELLS]], owners[: state[_CELLS]]
-        columns = blank_rows(8 * len(columns), 2)
+        columns = blank_rows(8 * len(columns), _COLUMN_WORDS)
 
 
 def _names(text: Bytes, columns: Rows, state: Ints) -> list[str]:
@@ -271,9 +266,9 @@ def _names(text: Bytes, columns: Rows, state: Ints) -> list[str]:
 def _name(text: Bytes, ref: int) -> str:
     raw = read_text(text, ref)
     try:
-        return str(orjson.loads(b'"' + raw))
+        return str(orjson.loads(raw))
     except orjson.JSONDecodeError:
-        return raw[:-1].decode(errors="replace")
+        return raw[1:-1].decode(errors="replace")
 
 
 class JsonScanner:
@@ -281,7 +276,7 @@ class JsonScanner:
         #: Whether the last scan stopped inside an array.
         self.in_array = in_array
         self._scratch = Scratch()
-        self._columns = blank_rows(64, 2)
+        self._columns = blank_rows(64, _COLUMN_WORDS)
         self._state = ints(3)
 
     def scan(self, text: Bytes, ends: Ints, final: bool) -> Scanned:
@@ -292,9 +287,9 @@ class JsonScanner:
 
     def _attempt(self, text: Bytes, ends: Ints, final: bool, cells: Rows, records: Rows) -> tuple[int, int, int]:
         while True:
-            self._columns[0], self._state[:] = 0, (self.in_array, 1, 0)
+            self._columns[0], self._state[:] = _NO_LEAD, (self.in_array, 1, 0)
             table = ints(2 * len(self._columns))
             result = _scan(text, ends, final, cells, records, self._columns, table, self._state)
             if self._state[_COLUMNS] < len(self._columns):
                 return result
-            self._columns = blank_rows(8 * len(self._columns), 2)
+            self._columns = blank_rows(8 * len(self._columns), _COLUMN_WORDS)

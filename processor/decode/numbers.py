@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from processor.decode.cells import FORM_MASK, Form
-from processor.decode.searching import at_least, before_first
 from routing.digits import EIGHT_DIGITS, ZEROS, put_integer
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, kernel
 from routing.machine import (
@@ -14,9 +13,11 @@ from routing.machine import (
     leading_zeros,
     put_byte,
     strtod,
+    trailing_zeros,
     unsigned_divide,
     unsigned_shift,
     word,
+    wrapping_add,
     wrapping_multiply,
 )
 from routing.text import NULL, length_of, start_of
@@ -26,6 +27,8 @@ UNREAD = NULL + 1
 
 _ZERO, _MINUS, _PLUS, _POINT, _COMMA, _COLON, _SLASH, _SPACE = b"0-+.,:/ "
 _LOWER = 0x20
+_ONES = 0x0101010101010101
+_TOP_BITS = ~(0x7F * _ONES)
 _FULL = 920_000_000_000_000_000  # A mantissa this large has no room for another digit.
 #: A *short* decimal has at most so many bytes beside its sign. It is held as its mantissa, and then its places.
 _SHORT, _PLACES_BITS, _PLACES_MASK = 16, 4, 15
@@ -45,7 +48,7 @@ def _digit(text: Bytes, at: int, end: int) -> int:
 @helper
 def _non_digits(eight: int) -> int:
     """Of eight bytes less `ZEROS`: the top bit of each that is no digit."""
-    return at_least(eight, 10)
+    return (wrapping_add(eight & ~_TOP_BITS, (0x80 - 10) * _ONES) | eight) & _TOP_BITS
 
 
 @helper
@@ -118,7 +121,7 @@ def from_short(short: int) -> tuple[int, int]:
 def _leading_digits(text: Bytes, at: int, limit: int) -> tuple[int, int]:
     """The value of the digits at a position, and how many there are: eight at most, or the limit."""
     eight = word(text, at) ^ ZEROS
-    count = min(before_first(_non_digits(eight), -1), limit)
+    count = min(trailing_zeros(_non_digits(eight)) >> 3, limit)
     return _value(eight << 32 - 4 * count << 32 - 4 * count), count
 
 

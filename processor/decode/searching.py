@@ -1,36 +1,24 @@
-"""Finds bytes in text. Most helpers take a word of eight, and flag some of them by their top bits."""
+"""Finds bytes in text, a block at a time."""
 
 import numpy as np
 
 from routing.kernel import Bytes, helper, kernel
-from routing.machine import byte, trailing_zeros, wrapping_add
+from routing.machine import PADDING, below, byte, equal_to, trailing_zeros
 
 _LINE_FEED, _RETURN, _QUOTE, _BACKSLASH, _SPACE = b'\n\r"\\ '
-_ONES = 0x0101010101010101
-TOP_BITS = ~(0x7F * _ONES)
 _COUNTED_AT_ONCE = 128
 
 
 @helper
-def at_least(eight: int, least: int) -> int:
-    return (wrapping_add(eight & ~TOP_BITS, (0x80 - least) * _ONES) | eight) & TOP_BITS
+def special_bytes(text: Bytes, at: int) -> int:
+    """Those of a block that cannot stand in a JSON string as they are."""
+    return below(text, at, _SPACE) | equal_to(text, at, _QUOTE) | equal_to(text, at, _BACKSLASH)
 
 
 @helper
-def other_than(eight: int, char: int) -> int:
-    return at_least(eight ^ char * _ONES, 1)
-
-
-@helper
-def special_bytes(eight: int) -> int:
-    """Those that cannot stand in a JSON string as they are."""
-    return at_least(eight, _SPACE) & other_than(eight, _QUOTE) & other_than(eight, _BACKSLASH) ^ TOP_BITS
-
-
-@helper
-def before_first(flags: int, next_flags: int) -> int:
-    """How many bytes of two words come before the first that is flagged. Two at once halve the wait for them."""
-    return (trailing_zeros(flags) if flags else 64 + trailing_zeros(next_flags)) >> 3
+def before_first(flags: int) -> int:
+    """How many bytes of a block come before the first that is flagged."""
+    return trailing_zeros(flags | 1 << PADDING)
 
 
 @helper
