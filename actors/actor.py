@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from actors.shard import Shard
@@ -36,12 +36,12 @@ class _Message(NamedTuple):
 class Actor:
     """Messages are handled whole, in the order sent. Any error ends `run`: a shard is never half right.
 
-    Each actor has a thread. *Light* work is nearly all Python, and would only fight for the GIL there, so the
-    actors take turns with it on one `shared` thread.
+    The actors share the `workers`. *Light* work is nearly all Python, and would only fight for the GIL there, so
+    they take turns with it on one `light` thread.
     """
 
-    def __init__(self, number: int, build: Callable[[], Shard], shared: Executor) -> None:
-        self._number, self._build, self._shared = number, build, shared
+    def __init__(self, build: Callable[[], Shard], workers: Executor, light: Executor) -> None:
+        self._build, self._workers, self._light = build, workers, light
         self._mailbox: asyncio.Queue[_Message] = asyncio.Queue(MAILBOX_SIZE)
 
     @property
@@ -49,17 +49,16 @@ class Actor:
         return self._mailbox.qsize()
 
     async def run(self) -> None:
-        """Runs until cancelled, and then waits for the thread, so that nothing writes to the state behind it."""
+        """Runs until cancelled. The work in hand goes on until its executor is shut down."""
         loop = asyncio.get_running_loop()
-        with ThreadPoolExecutor(1, f"shard-{self._number}") as thread:
-            shard = await loop.run_in_executor(thread, self._build)
-            while True:
-                work, replies, light = await self._mailbox.get()
-                started, last = work(shard), False
-                while not last:
-                    reply = await loop.run_in_executor(self._shared if light else thread, _advance, started)
-                    await replies.put(reply)
-                    last = reply.last
+        shard = await loop.run_in_executor(self._workers, self._build)
+        while True:
+            work, replies, light = await self._mailbox.get()
+            started, last = work(shard), False
+            while not last:
+                reply = await loop.run_in_executor(self._light if light else self._workers, _advance, started)
+                await replies.put(reply)
+                last = reply.last
 
     async def tell(self, work: Work[_T], *, light: bool = False) -> asyncio.Queue[Reply[_T]]:
         """Waits for room in the mailbox. The actor in turn waits for its replies to be taken."""

@@ -44,7 +44,7 @@ class Segment:
 
 
 class SegmentStore:
-    """The folder of segments, which shards use from their own threads. Every method blocks."""
+    """The folder of segments, which shards use from several threads at once. Every method blocks."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -11,7 +11,6 @@ import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -30,6 +29,7 @@ from processor.plan import Setup
 from processor.publisher import Publisher, Step, deliver
 from processor.scrubbing import scrub
 from processor.sinks.output import Output
+from processor.threads import Threads, started_threads
 from processor.waiting import ready, set_within, task_group
 from routing.entry import Entry
 from routing.errors import SettingsError
@@ -57,18 +57,12 @@ class Engine:
     """Made by `running`."""
 
     def __init__(
-        self,
-        setup: Setup,
-        folder: StateFolder,
-        manifest: Manifest,
-        tasks: asyncio.TaskGroup,
-        threads: Executor,
-        light: Executor,
+        self, setup: Setup, folder: StateFolder, manifest: Manifest, tasks: asyncio.TaskGroup, threads: Threads
     ) -> None:
         self.setup, self._folder, self._tasks, self._threads = setup, folder, tasks, threads
-        self._light_thread = light
         self.router = Router(manifest.progress, setup.rules, setup.side_lateness)
-        self.publisher = Publisher(setup, manifest, threads)
+        # A daemon's outputs may wait for their readers, but a replay's are only files.
+        self.publisher = Publisher(setup, manifest, threads.waiting if setup.plan.provisional else threads.workers)
         self.actors: list[Actor] = []
         self.checkpoints, self.checkpoint_seconds, self.checkpointed_at = 0, 0.0, 0.0
         self._actor_tasks: list[asyncio.Task[None]] = []
@@ -134,7 +128,7 @@ class Engine:
 
     async def tidy(self) -> None:
         async with self._checkpointing:
-            await upkeep.tidy(self.actors, self.router.clock.time, self.checkpoints, self._threads)
+            await upkeep.tidy(self.actors, self.router.clock.time, self.checkpoints, self._threads.waiting)
 
     async def finish_erasures(self, checkpoint: Callable[[], Awaitable[object]]) -> None:
         """Removes from the files the entities that were erased before the last checkpoint."""
@@ -143,7 +137,7 @@ class Engine:
             return
         if any(own not in self._purged for own in due):
             async with self._checkpointing:
-                await upkeep.purge(self.actors, self._threads)
+                await upkeep.purge(self.actors, self._threads.waiting)
             await checkpoint()
         self._purged = due
         for erasure in due:
@@ -181,7 +175,11 @@ class Engine:
         return await asyncio.shield(self.spawn(work))
 
     async def off_loop(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._threads.waiting, function, *arguments)
+
+    async def compute(self, function: Callable[[], _T]) -> _T:
+        """`off_loop`, for work that keeps a core busy."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads.workers, function)
 
     async def _append(self, entry: Entry) -> asyncio.Future[Bytes]:
         if self._failed:
@@ -262,7 +260,7 @@ class Engine:
     async def _start_actors(self, manifest: Manifest) -> None:
         build, count = functools.partial(Shard, self.setup.plan, self._folder.store), len(manifest.shards)
         self.actors = [
-            Actor(n, functools.partial(build, tables, n, count), self._light_thread)
+            Actor(functools.partial(build, tables, n, count), self._threads.workers, self._threads.light)
             for n, tables in enumerate(manifest.shards)
         ]
         self._actor_tasks = [self.spawn(actor.run()) for actor in self.actors]
@@ -303,10 +301,9 @@ async def running(setup: Setup, folder: StateFolder, outputs: list[Output]) -> A
     with ExitStack() as closing:
         for output in outputs:
             closing.callback(output.close)
-        threads = closing.enter_context(ThreadPoolExecutor(thread_name_prefix="io"))
-        light = closing.enter_context(ThreadPoolExecutor(1, "light"))
+        threads = closing.enter_context(started_threads(setup.shards))
         async with task_group() as tasks:
-            engine = Engine(setup, folder, manifest, tasks, threads, light)
+            engine = Engine(setup, folder, manifest, tasks, threads)
             publishing = engine.spawn(engine.publisher.run())
             await engine._recover(manifest, outputs)
             yield engine

@@ -75,7 +75,7 @@ class Delivery:
 
 
 def deliver(shard: Shard, entry: Entry, rows: Ints, channels: Sequence[Channel]) -> Generator[Delivery, None, Delivery]:
-    """A shard's step, encoded on the shard's own thread."""
+    """A shard's step, encoded as it goes."""
     changes, delivery = shard.step(entry, rows), Delivery()
     # A replay cuts its outputs back on resuming, so it is free to spell fewer rows at a time, and hold less text.
     in_pieces = not (shard.plan.provisional or any(channel.arrow for channel in channels))

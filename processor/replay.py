@@ -164,12 +164,12 @@ class Replay:
                         copy.close() if batch is None else copy.add(batch)
                     return batch
 
-                batch = await engine.off_loop(read)
+                batch = await engine.compute(read)
                 while batch is not None:
                     parcel = Parcel(name, batch, Backlog.ORDERED, reader.position(), self._fields[name].input)
                     progress(done + (min(file.tell(), size - 1) if size else 0))
                     unswept = unswept % SWEEP_RECORDS + len(batch)
-                    reading = engine.spawn(engine.off_loop(read))
+                    reading = engine.spawn(engine.compute(read))
                     await engine.submit(parcel, sweep=unswept >= SWEEP_RECORDS)
                     batch = await reading
                     if stop.is_set():

@@ -1,6 +1,5 @@
 """The settings, each with its default and its description."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -28,13 +27,10 @@ from processor.setting_types import (
     is_loopback,
     split_address,
 )
+from processor.threads import usable_cores
 from routing.times import DAY, NEVER, SECOND, spell_duration
 
 MAX_SHARDS = 256
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:
@@ -277,7 +273,7 @@ class ClusterSettings(_Section):
 
 class Settings(_Section):
     state: Path | None = _setting("tarry-state", "The state folder. `replay` keeps none unless this is set.")
-    shards: int = Field(default_factory=_usable_cores, description="By default, the usable cores.", ge=1, le=MAX_SHARDS)
+    shards: int = Field(default_factory=usable_cores, description="By default, the usable cores.", ge=1, le=MAX_SHARDS)
     lateness: Duration = _setting("30d", "How far behind the stream clock an event may be. Unlimited in `replay`.")
     max_hold: Duration | None = _setting(
         None, "How far behind the stream clock a device may hold its horizon. By default, three times `lateness`."

@@ -1,4 +1,4 @@
-"""The work around a checkpoint that is done in slices, or off the shards' threads, so that input goes on."""
+"""The work around a checkpoint that is done in slices, or beside the shards, so that input goes on."""
 
 import asyncio
 import functools
@@ -42,7 +42,7 @@ async def purge(actors: list[Actor], threads: Executor) -> None:
     )
 
 
-#: Looks at a table on its shard's thread, and returns the work to be done off it.
+#: Looks at a table between two of its shard's steps, and returns the work to be done beside them.
 _Rewriter = Callable[[Table], Callable[[], tuple[Segment, ...]]]
 
 
