@@ -11,7 +11,7 @@ from actors.changes import Change, Op
 from processor.sinks.output import Channel
 from routing.digits import ZEROS, digits, put_decimal, put_integer
 from routing.kernel import Bytes, Ints, Rows, blank_rows, helper, kernel
-from routing.machine import PADDING, as_float, as_word, put_byte, put_word, unsigned_divide, word
+from routing.machine import PADDING, as_float, as_word, move, put_byte, put_word, unsigned_divide
 from routing.runs import prefetch_next
 from routing.schema import Kind, Schema
 from routing.text import (
@@ -57,12 +57,9 @@ class _Layout(NamedTuple):
 
 @helper
 def _put_short(out: Bytes, at: int, heap: Bytes, start: int, length: int) -> int:
-    put_word(out, at, word(heap, start))
-    put_word(out, at + 8, word(heap, start + 8))
-    done = 16
-    while done < length:
-        put_word(out, at + done, word(heap, start + done))
-        done += 8
+    move(out, at, heap, start, PADDING)  # Of a fixed size, it is two instructions.
+    if length > PADDING:
+        move(out, at, heap, start, length)
     return at + length
 
 
