@@ -28,8 +28,9 @@ from routing.horizons import CLOSED
 from routing.records import Batch, empty_batch
 from routing.router import Parcel
 
-#: Entities are held against their horizons after about so many records. Fewer sweeps cost less, and more memory.
-SWEEP_RECORDS = 250_000
+#: Entities are held against their horizons after about so many records for each operator, up to a few. A sweep takes
+#: time for each entity and operator, and putting it off takes memory.
+SWEEP_RECORDS, _FEW_OPERATORS = 200_000, 5
 
 
 @dataclass
@@ -153,6 +154,7 @@ class Replay:
         for name in self.sizes:
             engine.router.clock.report(name, Backlog.ORDERED)
         done = unswept = 0
+        every = SWEEP_RECORDS * min(len(self._setup.plan.operators) or 1, _FEW_OPERATORS)
         for name, size in self.sizes.items():
             with self._reading(name) as (reader, file):
                 if position := engine.router.progress.positions.get(name):
@@ -168,9 +170,9 @@ class Replay:
                 while batch is not None:
                     parcel = Parcel(name, batch, Backlog.ORDERED, reader.position(), self._fields[name].input)
                     progress(done + (min(file.tell(), size - 1) if size else 0))
-                    unswept = unswept % SWEEP_RECORDS + len(batch)
+                    unswept = unswept % every + len(batch)
                     reading = engine.spawn(engine.compute(read))
-                    await engine.submit(parcel, sweep=unswept >= SWEEP_RECORDS)
+                    await engine.submit(parcel, sweep=unswept >= every)
                     batch = await reading
                     if stop.is_set():
                         return
