@@ -14,6 +14,8 @@ from routing.times import BEGINNING
 #: A block spans [BASE, LIMIT) of the rows, and its run [START, STOP). Its rows' times are from FIRST to LAST.
 _BASE, _START, _STOP, _LIMIT, _FIRST, _LAST = range(6)
 _LEAST_ROWS, _STEPS = 1 << 10, 12
+#: Moving many rows to a new space would hold input up, so past so many words there is room for far more at once.
+_FEW_WORDS, _MANY_WORDS = 1 << 17, 1 << 23
 
 
 @helper
@@ -185,7 +187,9 @@ class Arena:
         # This takes time for each row and for each block, so the room until the next time grows with both.
         size = self._top + max(self._top // 6, len(housed), len(blocks) // 4, _LEAST_ROWS) + spare
         if size > len(self._space) or 3 * max(size, used) < self._touched:
-            self._space, self._touched = reserve(size, self._schema.width), 0
+            width = self._schema.width
+            wanted = max(size, _MANY_WORDS // width) if size * width > _FEW_WORDS else size
+            self._space, self._touched = reserve(wanted, width), 0
             self._space[: self._top] = self._rows[: self._top]
         self._rows = self._space[:size]
 
