@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from itertools import islice
 
 from actors.actor import Actor
 from actors.shard import Shard
@@ -11,18 +13,19 @@ from actors.tables import Table
 from checkpoints import compaction
 from checkpoints.segments import Segment
 
-_PASSES = 4
+#: A pass that does not catch up with input is followed by one that writes more slices a turn, up to so many.
+_LONGEST_TURN = 4
 
 
 async def write_ahead(actors: list[Actor]) -> None:
-    """Has the shards write what has changed, and then what changed meanwhile, until little is left."""
+    """Has the shards write what has changed, and then what changed meanwhile, for as long as that gets less."""
+    stride, before = 1, math.inf
 
-    async def passes(actor: Actor) -> None:
-        for _ in range(_PASSES):
-            if await actor.interleave(lambda shard: shard.tables.flush()) <= 1:
-                return
+    def flush(shard: Shard) -> Iterator[None]:
+        return islice(shard.tables.flush(), 0, None, stride)
 
-    await asyncio.gather(*map(passes, actors))
+    while 1 < (turns := max(await asyncio.gather(*(actor.interleave(flush) for actor in actors)))) < 0.9 * before:
+        stride, before = min(2 * stride, _LONGEST_TURN), turns
 
 
 async def tidy(actors: list[Actor], clock: int, turn: int, threads: Executor) -> None:
